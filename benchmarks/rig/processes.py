@@ -1,0 +1,103 @@
+"""Starting servers on loopback, and stopping exactly those."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import psutil
+import yaml
+
+ROOT = Path(__file__).parent.parent.parent
+MODELS = Path(os.environ.get("GATEWAY_TEST_MODELS") or ROOT / ".cache/models")
+
+
+@dataclass(frozen=True)
+class Server:
+    port: int
+    process: psutil.Process
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
+
+    def cpu_s(self) -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in self._tree())
+
+    def memory_mb(self) -> float:
+        return sum(process.memory_info().rss for process in self._tree()) / 2**20
+
+    def _tree(self) -> list[psutil.Process]:
+        return [self.process, *self.process.children(recursive=True)]
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+@contextlib.contextmanager
+def server(
+    command: Sequence[object],
+    ready_path: str,
+    *,
+    env: Mapping[str, str] | None = None,
+    core: int | None = None,
+) -> Iterator[Server]:
+    """Run a command that takes `--port`, optionally on one core."""
+    port = free_port()
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(
+            [*map(str, command), "--port", str(port)],
+            env={**os.environ, "GATEWAY_OFFLINE": "1", **(env or {})},
+            cwd=ROOT,
+            stdout=log,
+            stderr=log,
+            preexec_fn=None if core is None else lambda: os.sched_setaffinity(0, {core}),
+        ) as process,
+    ):
+        try:
+            started = Server(port, psutil.Process(process.pid))
+            deadline = time.monotonic() + 180
+            while not _answers(started.url + ready_path):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    sys.exit(f"{command[0]} did not start:\n{log.read().decode()[-3000:]}")
+                time.sleep(0.1)
+            yield started
+        finally:
+            process.terminate()
+            try:
+                process.wait(10)
+            except subprocess.TimeoutExpired:
+                process.kill()
+
+
+def _answers(url: str) -> bool:
+    try:
+        return httpx.get(url, trust_env=False, verify=False).is_success
+    except httpx.TransportError:
+        return False
+
+
+@contextlib.contextmanager
+def gateway(policy: Mapping[str, object], *, core: int | None = None) -> Iterator[Server]:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "policy.yaml")
+        path.write_text(yaml.safe_dump({"version": 1, **policy}))
+        command = [sys.executable, "-m", "gateway", "serve", "--policy", path]
+        with server(command, "/readyz", env={"GATEWAY_DATA_DIR": folder}, core=core) as started:
+            yield started
+
+
+def llama_server(model: str, *options: object) -> contextlib.AbstractContextManager[Server]:
+    fixed = ["--alias", model, "--host", "127.0.0.1", "-c", 8192, "--jinja"]
+    return server(["llama-server", "-m", MODELS / f"{model}.gguf", *fixed, *options], "/health")

@@ -1,0 +1,58 @@
+"""A streaming client light enough to share a core with the backend and not be the bottleneck."""
+
+import asyncio
+import json
+from time import perf_counter
+from typing import Any
+
+import httptools
+
+
+def encode_request(body: dict[str, Any], key: str) -> bytes:
+    content = json.dumps(body).encode()
+    head = (
+        "POST /v1/chat/completions HTTP/1.1\r\nhost: 127.0.0.1\r\ncontent-type: application/json\r\n"
+        f"authorization: Bearer {key}\r\ncontent-length: {len(content)}\r\n\r\n"
+    )
+    return head.encode() + content
+
+
+class Connection(asyncio.Protocol):
+    @classmethod
+    async def open(cls, port: int) -> "Connection":
+        return (await asyncio.get_running_loop().create_connection(cls, "127.0.0.1", port))[1]
+
+    async def ask(self, request: bytes, tokens: int) -> float:
+        """Return the seconds to the first token. A reply that is not whole raises."""
+        self._done = asyncio.get_running_loop().create_future()
+        self._body, self._first_token = b"", 0.0
+        started = perf_counter()
+        self._transport.write(request)
+        await self._done
+        if self._body.count(b' token"') != tokens or b"[DONE]" not in self._body:
+            raise RuntimeError(f"not a whole reply: {self._body[-400:]!r}")
+        return self._first_token - started
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport = transport
+        self._parser = httptools.HttpResponseParser(self)
+        self._done: asyncio.Future[None] | None = None
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._done and not self._done.done():
+            self._done.set_exception(ConnectionError("the server hung up"))
+
+    def data_received(self, data: bytes) -> None:
+        self._parser.feed_data(data)
+
+    def on_body(self, body: bytes) -> None:
+        self._body += body
+        if not self._first_token and b' token"' in body:
+            self._first_token = perf_counter()
+
+    def on_message_complete(self) -> None:
+        assert self._done
+        self._done.set_result(None)

@@ -1,0 +1,31 @@
+"""`gateway check`"""
+
+import argparse
+import sys
+
+from gateway.policy.loader import load_policy
+from gateway.policy.problems import PolicyError
+from gateway.settings import Settings
+
+
+def run(arguments: argparse.Namespace, settings: Settings) -> int:
+    failed = False
+    for path in arguments.files:
+        try:
+            policy = load_policy(path, settings)
+        except PolicyError as error:
+            print(error, file=sys.stderr)
+            failed = True
+            continue
+        for warning in policy.warnings:
+            print(warning, file=sys.stderr)
+            failed |= arguments.strict
+        sizes = {
+            "backend": len(policy.backends),
+            "model": len(policy.models),
+            "team": len(policy.teams),
+            "rule": len(policy.rules) - 1,
+        }
+        counts = ", ".join(f"{size} {name}{'s' * (size != 1)}" for name, size in sizes.items())
+        print(f"{path}: ok, policy {policy.hash} ({counts})")
+    return int(failed)

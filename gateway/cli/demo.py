@@ -1,0 +1,51 @@
+"""`gateway demo`"""
+
+import argparse
+import asyncio
+import sys
+
+import uvicorn
+
+from gateway.cli.serve import open_port
+from gateway.lab.demo import demo_policy, demo_simulator, send_sample_traffic
+from gateway.policy.live import LivePolicy
+from gateway.server.app import create_app
+from gateway.server.process import configure_logging, server_config, url_of
+from gateway.settings import Settings
+
+_WELCOME = """\
+Latency Gateway demo at {url}/v1
+The backend and its sample traffic are simulated. No real model is called.
+
+Ask something, and read the timings in the headers:
+
+  curl -i {url}/v1/chat/completions \\
+    -d '{{"model": "big", "messages": [{{"role": "user", "content": "What is your name?"}}]}}'
+
+See where each team's time goes:
+
+  {command} report --demo
+
+Press Ctrl-C to stop."""
+
+
+def run(arguments: argparse.Namespace, settings: Settings) -> None:
+    configure_logging()
+    asyncio.run(
+        _serve(settings.model_copy(update={"data_dir": settings.demo_data_dir, "workers": 1}))
+    )
+
+
+async def _serve(settings: Settings) -> None:
+    async with demo_simulator().serving() as simulator_url:
+        policy = LivePolicy(settings, demo_policy(simulator_url, settings))
+        listener = open_port(settings)
+        url = url_of(listener)
+        command = sys.argv[0] if sys.argv[0].endswith("gateway") else "gateway"
+        print(_WELCOME.format(url=url, command=command), flush=True)
+        server = uvicorn.Server(server_config(lambda: create_app(settings, policy), settings))
+        traffic = asyncio.create_task(send_sample_traffic(url))
+        try:
+            await server.serve(sockets=[listener])
+        finally:
+            traffic.cancel()

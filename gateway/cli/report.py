@@ -1,0 +1,29 @@
+"""`gateway report`"""
+
+import argparse
+import json
+
+from rich.console import Console
+
+from gateway.reports.formats import as_csv, as_html, print_table
+from gateway.reports.summary import build_report
+from gateway.settings import Settings
+from gateway.store.sqlite import SqliteStore
+
+
+def run(arguments: argparse.Namespace, settings: Settings) -> None:
+    store = SqliteStore(settings.demo_data_dir if arguments.demo else settings.data_dir)
+    report = build_report(store, arguments.since, arguments.team)
+    if arguments.format == "json":
+        print(json.dumps(report, indent=2))
+    elif arguments.format != "table":
+        print({"csv": as_csv, "html": as_html}[arguments.format](report), end="")
+    else:
+        console = Console(highlight=False, markup=False, emoji=False)
+        if arguments.demo:
+            console.print("Simulated traffic from `gateway demo`.\n")
+        print_table(report, console)
+        if not report["teams"]:
+            console.print(f"Looked in {store.path}; set GATEWAY_DATA_DIR as the server has it.")
+            if not arguments.demo and SqliteStore(settings.demo_data_dir).path != store.path:
+                console.print("For the demo's traffic, add --demo.")

@@ -1,0 +1,39 @@
+"""`gateway serve`"""
+
+import argparse
+import logging
+import socket
+import ssl
+
+from gateway.cli.failure import CommandError
+from gateway.policy.live import LivePolicy
+from gateway.server.process import configure_logging, listen, serve, url_of
+from gateway.settings import Settings
+from gateway.upstream.network import tls_context
+
+log = logging.getLogger(__name__)
+
+
+def run(arguments: argparse.Namespace, settings: Settings) -> None:
+    if arguments.policy and arguments.upstream:
+        raise CommandError("give --policy or --upstream, not both: a policy names its own backends")
+    configure_logging()
+    policy = LivePolicy(settings)  # fails here, with its message, rather than in a worker
+    policy.log_warnings()
+    try:
+        tls_context(settings)
+    except ssl.SSLError:
+        raise CommandError("GATEWAY_CA_BUNDLE is not a file of PEM certificates") from None
+    if settings.redis_url:
+        log.warning("GATEWAY_REDIS_URL is reserved: this version keeps its state in SQLite.")
+    listener = open_port(settings)
+    log.info("Serving policy %s at %s/v1", policy.current.hash, url_of(listener))
+    serve(settings, listener)
+
+
+def open_port(settings: Settings) -> socket.socket:
+    try:
+        return listen(settings)
+    except OSError as error:
+        cause = (error.strerror or str(error)).partition(" (while")[0].lower()
+        raise CommandError(f"cannot listen on {settings.host}:{settings.port}: {cause}") from None

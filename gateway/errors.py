@@ -1,0 +1,34 @@
+"""The one error type that reaches a client."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+# The official SDKs repeat a 408, 429 or 5xx twice unless told that it is pointless.
+NO_RETRY = ((b"x-should-retry", b"false"),)
+
+
+class GatewayError(Exception):
+    """A request cannot be answered. `wire.envelopes` renders it for the API that was called."""
+
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        message: str,
+        *,
+        param: str | None = None,
+        headers: Sequence[tuple[bytes, bytes]] = (),
+        original: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.message = message
+        self.param = param
+        self.headers = headers
+        # The backend's own error object, whose fields the client gets as they were.
+        self.original = original or {}
+
+
+def bad_field(param: str, problem: str) -> GatewayError:
+    return GatewayError(400, "invalid_request", f"'{param}' {problem}.", param=param)

@@ -1,0 +1,1 @@
+"""Tools that measure or imitate backends. Nothing here is on the request path."""

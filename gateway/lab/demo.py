@@ -1,0 +1,67 @@
+"""The demo's simulated models, policy and sample traffic."""
+
+import asyncio
+import contextlib
+import dataclasses
+import random
+from datetime import datetime
+from importlib.resources import files
+from pathlib import Path
+
+import httpx
+
+from gateway.lab.simulated_model import Behaviour
+from gateway.lab.simulator import Simulator
+from gateway.policy.compiled import Policy
+from gateway.policy.loader import parse_policy
+from gateway.settings import Settings
+
+_TRAFFIC_S = 3600
+_HANDBOOK = "\n".join(
+    f"Section {n} of the handbook explains how we handle orders and returns of kind {n}."
+    for n in range(1, 61)
+)
+_QUESTIONS = (
+    "What are your opening hours?",
+    "Where is my order?",
+    "Thanks, that helped!",
+    "Compare the two delivery plans and explain the trade-offs for a shop that ships abroad.",
+    "Design a returns process for fragile goods, step by step.",
+)
+
+
+def demo_simulator() -> Simulator:
+    big = Behaviour(base_ms=90, decode_tps=150, answer_tokens=90, reasoning_tokens=120, jitter=0.2)
+    small = Behaviour(base_ms=30, prefill_ms_per_token=0.05, decode_tps=400, jitter=0.2)
+    return Simulator({"big": big, "small": small, "*": small}, moderation_ms=120, search_ms=180)
+
+
+def demo_policy(simulator_url: str, settings: Settings) -> Policy:
+    content = files("gateway.lab").joinpath("demo.yaml").read_bytes()
+    policy = parse_policy(content, Path("demo.yaml"), settings, {"SIMULATOR": simulator_url})
+    return dataclasses.replace(policy, is_open=True)  # so that a first curl needs no key
+
+
+async def send_sample_traffic(gateway_url: str) -> None:
+    async with httpx.AsyncClient(base_url=gateway_url, trust_env=False, timeout=30) as client:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_TRAFFIC_S):
+                keys = ("demo-support", "demo-search", "demo-untuned")
+                await asyncio.gather(*(_chat_as(key, client) for key in keys))
+
+
+async def _chat_as(key: str, client: httpx.AsyncClient) -> None:
+    chance = random.Random(key)
+    while True:
+        system = f"Current time: {datetime.now().isoformat(timespec='milliseconds')}\n{_HANDBOOK}"
+        messages = [
+            {"role": "system", "content": system},
+            {"role": "user", "content": chance.choice(_QUESTIONS)},
+        ]
+        with contextlib.suppress(httpx.TransportError):  # the gateway is starting or stopping
+            await client.post(
+                "/v1/chat/completions",
+                headers={"authorization": f"Bearer {key}"},
+                json={"model": "big", "messages": messages, "stream": True},
+            )
+        await asyncio.sleep(chance.uniform(0.2, 1))

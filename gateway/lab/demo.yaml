@@ -1,0 +1,27 @@
+# The policy behind `gateway demo`. Each team shows a different place for the time to go.
+version: 1
+backends:
+  simulated: {kind: generic, url: "${SIMULATOR}/v1"}
+models:
+  big: {reasoning: true, tools: true, late_system: true}
+  small: {}
+teams:
+  simulated-support: {keys: demo-support}
+  simulated-search: {keys: demo-search}
+  simulated-untuned: {keys: demo-untuned}
+admin_keys: demo-admin
+sources:
+  handbook: {kind: http, url: "${SIMULATOR}/search"}
+defaults:
+  max_tokens: 400
+  max_effort: low
+  route: {simple: small}
+  prefix: {move_volatile: true}
+rules:
+  - name: search
+    match: {team: simulated-search}
+    moderation: {backend: simulated}
+    retrieval: {source: handbook, top_k: 3}
+  - name: untuned
+    match: {team: simulated-untuned}
+    mode: observe

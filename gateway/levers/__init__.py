@@ -1,0 +1,1 @@
+"""One module per lever, each written once against the dialect interface."""

@@ -1,0 +1,32 @@
+"""What the levers work on: one request's model, its edited body, and what was decided and why."""
+
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from gateway.policy.compiled import Model, Policy
+from gateway.policy.levers import Levers
+from gateway.wire.request import Request
+
+R = TypeVar("R", bound=Request, covariant=True)
+
+SKIPPED = "skipped"  # the tag of a lever that was needed and could not apply
+
+
+@dataclass(slots=True)
+class Plan(Generic[R]):
+    policy: Policy
+    team: str
+    levers: Levers
+    model: Model
+    request: R
+    tags: dict[str, str] = field(default_factory=dict)
+    reasons: dict[str, str] = field(default_factory=dict)
+    limit: int | None = None  # the output limit that the gateway checks
+    limit_is_ours: bool = False  # the client sent none
+    rehearsal: "Plan[Request] | None" = None  # in observe mode, the plan that was not carried out
+
+    def decide(self, lever: str, tag: str | None, reason: str) -> None:
+        """A tag goes in the headers. Reasons are recorded, so they never quote the prompt."""
+        self.reasons[lever] = reason
+        if tag is not None:
+            self.tags[lever] = tag

@@ -1,0 +1,1 @@
+"""From a YAML file to an immutable, compiled policy."""

@@ -1,0 +1,140 @@
+"""A policy ready for the request path: immutable, with every look-up a dictionary access."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import Any
+
+from gateway.bounded import LRU
+from gateway.errors import GatewayError
+from gateway.policy.addresses import Address
+from gateway.policy.levers import Levers
+from gateway.policy.problems import Problem, closest
+from gateway.policy.profiles import Profile, built_in_profile
+from gateway.policy.schema import BackendSpec, Match, ModelSpec, SourceSpec
+
+DEFAULT_TEAM = "default"
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    team: str | None  # None for a key that is only an admin's
+    is_admin: bool = False
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Backend:
+    name: str
+    kind: str
+    replicas: tuple[Address, ...]
+    spec: BackendSpec = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Model:
+    name: str  # as clients know it
+    backend_name: str  # as the backend knows it
+    backend: Backend
+    profile: Profile
+    headers: Mapping[str, str] = field(repr=False)
+    extra_body: Mapping[str, Any] = field(repr=False)
+
+    @classmethod
+    def build(cls, name: str, backend: Backend, spec: ModelSpec) -> "Model":
+        backend_name = spec.name or name
+        profile = built_in_profile(backend.kind, backend_name)
+        profile = profile.overridden_by(backend.spec).overridden_by(spec)
+        headers = {}
+        if backend.spec.api_key:
+            scheme = "Bearer " if profile.auth_header == "authorization" else ""
+            headers[profile.auth_header] = scheme + backend.spec.api_key.get_secret_value()
+        for header, value in (backend.spec.headers | spec.headers).items():
+            headers[header] = value.get_secret_value()
+        extra_body = backend.spec.extra_body | spec.extra_body
+        return cls(name, backend_name, backend, profile, headers, extra_body)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Rule:
+    name: str
+    match: Match
+    levers: Levers  # with the defaults merged in
+
+    def matches(self, team: str, model: Model) -> bool:
+        return matches_any(team, self.match.team) and (
+            matches_any(model.name, self.match.model)
+            or matches_any(model.backend_name, self.match.model)
+        )
+
+
+def matches_any(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(name == p or (is_glob(p) and fnmatchcase(name, p)) for p in patterns)
+
+
+def is_glob(pattern: str) -> bool:
+    return "*" in pattern or "?" in pattern or "[" in pattern
+
+
+def key_digest(key: bytes) -> bytes:
+    """Keys are looked up by digest, so the look-up's timing says nothing about them."""
+    return hashlib.sha256(key).digest()
+
+
+@dataclass(frozen=True, eq=False)
+class Policy:
+    hash: str
+    backends: Mapping[str, Backend]
+    models: Mapping[str, Model]
+    default_backend: Backend | None
+    teams: tuple[str, ...]
+    sources: Mapping[str, SourceSpec] = field(repr=False)
+    rules: tuple[Rule, ...]  # the last one matches everything and holds the defaults
+    callers: Mapping[bytes, Caller] = field(repr=False)
+    is_open: bool  # whether a caller without a known key is let in, as team `default`
+    warnings: tuple[Problem, ...] = ()
+
+    _unlisted: LRU[tuple[Backend, str], Model] = field(default_factory=lambda: LRU(1024))
+    _matched: LRU[tuple[str, str], Rule] = field(default_factory=lambda: LRU(65536))
+
+    @cached_property
+    def _by_any_name(self) -> dict[str, Model]:
+        first_listed_wins = reversed(list(self.models.values()))
+        return {model.backend_name: model for model in first_listed_wins} | dict(self.models)
+
+    def identify(self, key: bytes | None) -> Caller:
+        if key and (caller := self.callers.get(key_digest(key))):
+            return caller
+        if self.is_open:
+            return Caller(DEFAULT_TEAM, is_admin=True)
+        if key:
+            raise GatewayError(401, "invalid_api_key", "The gateway does not know this API key.")
+        message = "No API key was sent. Send your team's key as 'Authorization: Bearer KEY'."
+        raise GatewayError(401, "missing_api_key", message)
+
+    def model(self, name: str) -> Model:
+        """The model that a client means by `name`: listed, by its backend's name, or unlisted."""
+        if model := self._by_any_name.get(name):
+            return model
+        if self.default_backend:
+            return self.unlisted_model(self.default_backend, name)
+        likely = closest(name, self.models)
+        hint = f"Did you mean '{likely}'?" if likely else "GET /v1/models lists those that do."
+        message = f"The model '{name}' does not exist on this gateway. {hint}"
+        raise GatewayError(404, "model_not_found", message, param="model")
+
+    def unlisted_model(self, backend: Backend, name: str = "") -> Model:
+        """A model that the policy says nothing about. With no name, the backend as such."""
+        model = self._unlisted.get((backend, name))
+        if model is None:
+            model = Model.build(name, backend, ModelSpec())
+            self._unlisted.put((backend, name), model)
+        return model
+
+    def rule_for(self, team: str, model: Model) -> Rule:
+        rule = self._matched.get((team, model.name))
+        if rule is None:
+            rule = next(rule for rule in self.rules if rule.matches(team, model))
+            self._matched.put((team, model.name), rule)
+        return rule

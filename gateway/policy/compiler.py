@@ -1,0 +1,171 @@
+"""From a validated file to a compiled policy, checking every reference on the way."""
+
+import hashlib
+import json
+import re
+from collections.abc import Collection
+
+from pydantic import SecretStr
+
+from gateway.policy.compiled import Backend, Caller, Model, Policy, Rule, key_digest
+from gateway.policy.document import Document
+from gateway.policy.levers import Levers
+from gateway.policy.lint import warnings_for
+from gateway.policy.problems import Location, PolicyError, Problem, suggestion
+from gateway.policy.profiles import kind_of_host, known_kinds
+from gateway.policy.schema import BackendSpec, Match, PolicySpec, SourceSpec
+
+DEFAULT_RULE = "default"
+
+
+def compile_policy(spec: PolicySpec, document: Document) -> Policy:
+    return _Compiler(spec, document).compile()
+
+
+class _Compiler:
+    def __init__(self, spec: PolicySpec, document: Document) -> None:
+        self._spec = spec
+        self._document = document
+        self._problems: list[Problem] = []
+
+    def compile(self) -> Policy:
+        spec = self._spec
+        if not spec.backends:
+            self._error(("backends",), "needs at least one backend")
+        backends = {name: self._backend(name, backend) for name, backend in spec.backends.items()}
+        default_backend = self._default_backend(backends)
+        models = self._models(backends, default_backend)
+        for name, source in spec.sources.items():
+            self._check_source(("sources", name), source)
+        rules, callers = self._rules(), self._callers()
+        if self._problems:
+            raise PolicyError(self._problems)
+        warnings = warnings_for(rules, spec, models, serves_unlisted=default_backend is not None)
+        return Policy(
+            hash=_hash_of(spec, backends, rules),
+            backends=backends,
+            models=models,
+            default_backend=default_backend,
+            teams=tuple(spec.teams),
+            sources=spec.sources,
+            rules=rules,
+            callers=callers,
+            is_open=not spec.teams,
+            warnings=tuple(self._document.problem(at, text, "warning") for at, text in warnings),
+        )
+
+    def _backend(self, name: str, spec: BackendSpec) -> Backend:
+        if not spec.url:
+            self._error(("backends", name, "url"), "has no value")
+        if spec.api_key and any(address.basic_auth for address in spec.url):
+            self._error(("backends", name, "url"), "holds a password, so api_key cannot be set too")
+        kind = spec.kind or kind_of_host(spec.url[0].host if spec.url else "")
+        base_path = known_kinds()[kind].base_path
+        # Anthropic's SDKs take a base URL without its version, and people copy it from them.
+        bases = (a.as_api_base(base_path, always_versioned=kind == "anthropic") for a in spec.url)
+        return Backend(name, kind, tuple(dict.fromkeys(bases)), spec)
+
+    def _default_backend(self, backends: dict[str, Backend]) -> Backend | None:
+        if "default_backend" not in self._spec.model_fields_set and len(backends) == 1:
+            return next(iter(backends.values()))
+        name = self._spec.default_backend
+        self._refer(("default_backend",), "backend", name, backends)
+        return backends.get(name or "")
+
+    def _models(self, backends: dict[str, Backend], default: Backend | None) -> dict[str, Model]:
+        if len(backends) == 1:
+            default = next(iter(backends.values()))
+        models = {}
+        for name, spec in self._spec.models.items():
+            self._refer(("models", name, "backend"), "backend", spec.backend, backends)
+            if backend := backends.get(spec.backend) if spec.backend else default:
+                models[name] = Model.build(name, backend, spec)
+                if not models[name].profile.limit_fields:
+                    self._error(("models", name), "limit_fields needs at least one field")
+            elif not spec.backend:
+                self._error(("models", name), "needs a backend, as there is no default_backend")
+        return models
+
+    def _check_source(self, at: Location, source: SourceSpec) -> None:
+        needed = {"folder": "path", "http": "url"}[source.kind]
+        if getattr(source, needed) is None:
+            self._error(at, f"a source of kind {source.kind} needs '{needed}'")
+
+    def _rules(self) -> tuple[Rule, ...]:
+        defaults = self._spec.defaults
+        self._check_references(("defaults",), defaults)
+        rules: dict[str, Rule] = {}
+        for index, spec in enumerate(self._spec.rules):
+            at, name = ("rules", index), spec.name or f"rule-{index + 1}"
+            if name in rules:
+                self._error((*at, "name"), f"another rule is already called '{name}'")
+            rules[name] = Rule(name, spec.match, defaults.overridden_by(spec))
+            self._check_references(at, spec)
+            self._check_complete(at, rules[name].levers)
+        self._check_complete(("defaults",), defaults)
+        return (*rules.values(), Rule(DEFAULT_RULE, Match(), defaults))
+
+    def _check_references(self, at: Location, levers: Levers) -> None:
+        spec = self._spec
+        if levers.route:
+            self._refer((*at, "route", "simple"), "model", levers.route.simple, spec.models)
+        if levers.moderation:
+            backend = levers.moderation.backend
+            self._refer((*at, "moderation", "backend"), "backend", backend, spec.backends)
+        for name in levers.retrieval.source if levers.retrieval else ():
+            self._refer((*at, "retrieval", "source"), "source", name, spec.sources)
+        for name in levers.fallback or ():
+            self._refer((*at, "fallback"), "model", name, spec.models)
+
+    def _check_complete(self, at: Location, levers: Levers) -> None:
+        for lever, key in (("route", "simple"), ("moderation", "backend"), ("retrieval", "source")):
+            if (section := getattr(levers, lever)) and not getattr(section, key):
+                self._error((*at, lever), f"needs '{key}'")
+
+    def _callers(self) -> dict[bytes, Caller]:
+        callers: dict[bytes, Caller] = {}
+        for team, spec in self._spec.teams.items():
+            if not spec.keys:
+                self._error(("teams", team, "keys"), "needs at least one key")
+            for index, key in enumerate(spec.keys):
+                at = ("teams", team, "keys", index)
+                holder = callers.setdefault(self._digest(at, key), Caller(team)).team
+                if holder != team:
+                    self._error(at, f"team '{holder}' has the same key; a key names one team")
+        for index, key in enumerate(self._spec.admin_keys if self._spec.teams else ()):
+            digest = self._digest(("admin_keys", index), key)
+            callers[digest] = Caller(callers.get(digest, Caller(None)).team, is_admin=True)
+        return callers
+
+    def _digest(self, at: Location, key: SecretStr) -> bytes:
+        text = key.get_secret_value()
+        if hashed := re.fullmatch(r"(?i)sha256: *([0-9a-f]{64})", text):
+            return bytes.fromhex(hashed[1])
+        if text.lower().startswith("sha256:"):
+            self._error(at, "sha256: must be followed by 64 hexadecimal digits")
+        elif re.fullmatch(r"\$\{?[A-Z_][A-Z0-9_]*|\$\{.*\}|%[A-Z_][A-Z0-9_]*%", text):
+            self._error(at, "looks like a variable, which is written ${NAME}")
+        return key_digest(text.encode())
+
+    def _refer(self, at: Location, what: str, name: str | None, known: Collection[str]) -> None:
+        if name is not None and name not in known:
+            self._error(at, f"there is no {what} called '{name}'{suggestion(name, known)}")
+
+    def _error(self, at: Location, message: str) -> None:
+        self._problems.append(self._document.problem(at, message))
+
+
+def _hash_of(spec: PolicySpec, backends: dict[str, Backend], rules: tuple[Rule, ...]) -> str:
+    """Names what the policy means, not how it is spelt. Secrets are masked before hashing."""
+    meaning = spec.model_dump(mode="json", exclude_unset=True, exclude={"rules", "defaults"})
+    for name, backend in backends.items():
+        meaning["backends"][name] |= {"kind": backend.kind, "url": list(map(str, backend.replicas))}
+    meaning["rules"] = [
+        (
+            rule.name,
+            rule.match.model_dump(),
+            rule.levers.model_dump(mode="json", exclude_defaults=True),
+        )
+        for rule in rules
+    ]
+    return hashlib.sha256(json.dumps(meaning, sort_keys=True).encode()).hexdigest()[:12]

@@ -1,0 +1,101 @@
+"""Warnings: what is valid in a policy and still cannot be what its author meant."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+
+from gateway.policy.compiled import DEFAULT_TEAM, Model, Rule, is_glob, matches_any
+from gateway.policy.levers import Levers
+from gateway.policy.problems import Location, closest, suggestion
+from gateway.policy.profiles import EFFORTS
+from gateway.policy.schema import PolicySpec
+
+Finding = tuple[Location, str]
+
+_RESERVED = "is reserved: this version accepts it and does not act on it"
+_RESERVED_LEVERS = ("trim", "first_token_timeout", "fallback", "hedge", "budget")
+
+
+def warnings_for(
+    rules: tuple[Rule, ...], spec: PolicySpec, models: Mapping[str, Model], *, serves_unlisted: bool
+) -> Iterator[Finding]:
+    teams = dict.fromkeys(spec.teams or [DEFAULT_TEAM])
+    names = {name: model for model in models.values() for name in (model.backend_name, model.name)}
+    taken: dict[str, list[Rule]] = defaultdict(list)  # earlier rules, by team pattern
+    for index, rule in enumerate(rules[:-1]):
+        at = ("rules", index, "match")
+        if not (rule.match.team and rule.match.model):
+            yield at, f"rule '{rule.name}' can never match: a list is empty"
+        for team in rule.match.team:
+            if team not in teams and not any(matches_any(name, (team,)) for name in teams):
+                cause = f"there is no team '{team}'{suggestion(team, teams)}"
+                yield (*at, "team"), f"rule '{rule.name}' can never match on it: {cause}"
+        for model in rule.match.model:
+            unlisted = not any(matches_any(name, (model,)) for name in names)
+            if unlisted and not serves_unlisted:
+                cause = f"there is no model '{model}'{suggestion(model, models)}"
+                yield (*at, "model"), f"rule '{rule.name}' can never match on it: {cause}"
+            elif unlisted and not is_glob(model) and (likely := closest(model, models)):
+                yield (*at, "model"), f"'{model}' is not a listed model; did you mean '{likely}'?"
+        if earlier := _shadowing(rule, teams, taken, names):
+            yield (
+                at,
+                f"rule '{rule.name}' can never match: '{earlier.name}' comes first and covers it",
+            )
+        for team in rule.match.team:
+            taken[team if not is_glob(team) else "*"].append(rule)
+        yield from _unreachable_effort(("rules", index), rule, models)
+    if spec.admin_keys and not spec.teams:
+        yield ("admin_keys",), "has no effect without teams: every route is open"
+    yield from _reserved(spec)
+
+
+def _shadowing(
+    rule: Rule, teams: Collection[str], taken: Mapping[str, list[Rule]], names: Mapping[str, Model]
+) -> Rule | None:
+    """An earlier rule that takes this one's requests, if earlier rules take them all."""
+    found = None
+    named = rule.match.team
+    for team in (t for t in teams if matches_any(t, named)) if any(map(is_glob, named)) else named:
+        earlier = [
+            r for r in (*taken.get(team, ()), *taken.get("*", ())) if _covers(r.match.team, team)
+        ]
+        for model in rule.match.model:
+            listed = names.get(model)
+            spellings = (listed.name, listed.backend_name) if listed else (model,)
+            found = next(
+                (r for r in earlier if any(_covers(r.match.model, s) for s in spellings)), None
+            )
+            if found is None:
+                return None
+    return found
+
+
+def _covers(patterns: tuple[str, ...], other: str) -> bool:
+    """Whether everything that `other` matches is matched by one of `patterns`."""
+    if is_glob(other):  # only a star can stand for another pattern's wildcard
+        patterns = tuple(p for p in patterns if p == other or not ("?" in p or "[" in p))
+    return matches_any(other, patterns)
+
+
+def _unreachable_effort(at: Location, rule: Rule, models: Mapping[str, Model]) -> Iterator[Finding]:
+    ceiling = rule.levers.max_effort
+    for model in (models[name] for name in rule.match.model if name in models):
+        lowest = min(map(EFFORTS.index, model.profile.efforts), default=0)
+        if ceiling and model.profile.reasoning and lowest > EFFORTS.index(ceiling):
+            known = f"the lowest effort known for '{model.name}' is {EFFORTS[lowest]}"
+            yield (*at, "max_effort"), f"{known}; list others under the model's 'efforts'"
+
+
+def _reserved(spec: PolicySpec) -> Iterator[Finding]:
+    sections: list[tuple[Location, Levers]] = [(("defaults",), spec.defaults)]
+    sections += [(("rules", index), rule) for index, rule in enumerate(spec.rules)]
+    for at, levers in sections:
+        yield from (((*at, name), _RESERVED) for name in _RESERVED_LEVERS if getattr(levers, name))
+        if levers.moderation and levers.moderation.mode == "speculative":
+            yield (*at, "moderation", "mode"), _RESERVED
+    for name, team in spec.teams.items():
+        if team.limits:
+            yield ("teams", name, "limits"), _RESERVED
+    for name, source in spec.sources.items():
+        if source.kind == "folder":
+            yield ("sources", name), _RESERVED

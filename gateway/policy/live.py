@@ -1,0 +1,92 @@
+"""The policy in force, and reloading it when its file changes."""
+
+import asyncio
+import logging
+from pathlib import Path
+
+from gateway.policy.addresses import is_loopback
+from gateway.policy.compiled import Policy
+from gateway.policy.loader import parse_policy, passthrough_policy, read_policy_file
+from gateway.policy.problems import PolicyError, Problem
+from gateway.settings import Settings
+
+log = logging.getLogger(__name__)
+
+# The file is polled by content, because change notifications miss what deployments do: a swapped
+# symlink, a bind mount, a network file system.
+POLL_INTERVAL_S = 0.3
+
+
+class LivePolicy:
+    """A request reads `current` once and keeps it, so a reload never touches one in flight."""
+
+    def __init__(self, settings: Settings, fixed: Policy | None = None) -> None:
+        self._settings = settings
+        self._path = None if fixed else settings.policy
+        self._applied: bytes | str = b""
+        self.problems: list[Problem] = []  # why the file is not the policy in force
+        if self._path:
+            self._applied = read_policy_file(self._path, settings.max_policy_size)
+            self.current = self._parse(self._applied, self._path)
+        else:
+            self.current = self._guarded(fixed or self._passthrough(), "gateway")
+
+    async def follow_file(self) -> None:
+        previous = self._applied
+        while self._path:
+            await asyncio.sleep(POLL_INTERVAL_S)
+            content = await asyncio.to_thread(self._read, self._path)
+            # Wait for two equal reads: half of a file can be a valid policy without its rules.
+            if content == previous != self._applied:
+                await self._apply(content, self._path)
+            previous = content
+
+    def log_warnings(self) -> None:
+        for warning in self.current.warnings:
+            log.warning("%s", warning)
+
+    def _read(self, path: Path) -> bytes | str:
+        """The file's content, or why it cannot be had."""
+        try:
+            return read_policy_file(path, self._settings.max_policy_size)
+        except PolicyError as error:
+            return error.problems[0].message
+
+    async def _apply(self, content: bytes | str, path: Path) -> None:
+        self._applied = content
+        try:
+            if isinstance(content, str):
+                raise PolicyError([Problem(str(path), None, content)])
+            self.current = await asyncio.to_thread(self._parse, content, path)
+        except Exception as error:  # whatever an edit does, the next one must still be noticed
+            unexpected = Problem(str(path), None, f"cannot be loaded ({type(error).__name__})")
+            self.problems = error.problems if isinstance(error, PolicyError) else [unexpected]
+            for problem in self.problems:
+                log.error("%s", problem)
+            log.error("The edit was not applied; policy %s stays in force.", self.current.hash)
+        else:
+            self.problems = []
+            log.info("Reloaded %s; policy %s is in force.", path, self.current.hash)
+            self.log_warnings()
+
+    def _parse(self, content: bytes, path: Path) -> Policy:
+        return self._guarded(parse_policy(content, path, self._settings), str(path))
+
+    def _passthrough(self) -> Policy:
+        upstream, key = self._settings.upstream, self._settings.upstream_key
+        if upstream is None:
+            message = "give --policy FILE or --upstream URL, or try `gateway demo`"
+            raise PolicyError([Problem("gateway", None, message)])
+        return passthrough_policy(
+            upstream.get_secret_value(), key.get_secret_value() if key else None
+        )
+
+    def _guarded(self, policy: Policy, file: str) -> Policy:
+        host = self._settings.host
+        if policy.is_open and not (is_loopback(host) or self._settings.allow_open):
+            message = (
+                f"with no teams, anyone who can reach {host} could use your backends; "
+                "add teams, listen on 127.0.0.1, or pass --allow-open"
+            )
+            raise PolicyError([Problem(file, None, message)])
+        return policy

@@ -1,0 +1,126 @@
+"""What the gateway knows about a backend and a model. The facts are in `profiles.yaml`."""
+
+from fnmatch import fnmatchcase
+from functools import cache
+from importlib.resources import files
+from typing import Literal, get_args
+
+import yaml
+
+from gateway.policy.values import Count, Keyword, Many, Name, Named, OrOff, Section
+
+Api = Literal["chat", "responses", "messages", "completions", "embeddings", "moderations"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Kind = Literal[
+    "openai",
+    "azure",
+    "anthropic",
+    "gemini",
+    "vllm",
+    "sglang",
+    "llamacpp",
+    "ollama",
+    "deepseek",
+    "openrouter",
+    "generic",
+]
+
+EFFORTS: tuple[Effort, ...] = get_args(Effort)
+
+
+class Profile(Section):
+    """Facts about a backend or model. Each default is the one least likely to cause a 400."""
+
+    apis: Many[Keyword[Api]] = get_args(Api)
+    """The APIs that the backend speaks."""
+    auth_header: Keyword[Name] = "authorization"
+    """The header that carries the backend's key."""
+    tools: bool = False
+    """The model is known to call tools well."""
+    vision: bool = False
+    """The model is known to read images."""
+    context_tokens: Count | None = None
+    """The size of the context window."""
+    max_output_tokens: Count | None = None
+    """The largest output limit that the model accepts."""
+
+    limit_fields: Many[Name] = ("max_tokens", "max_completion_tokens")
+    """The Chat Completions limit fields that the backend honours, the preferred one first."""
+    ignores_max_completion_tokens: bool = False
+    """Send a client's `max_completion_tokens` as `max_tokens`, even where no rule caps."""
+    rejects: Many[Name] = ()
+    """Parameters to remove when the gateway chooses this model or translates for it."""
+    rejects_while_reasoning: Many[Name] = ()
+    """The same, unless the effort is `none`."""
+    strict_fields: bool = False
+    """The backend refuses fields that it does not know."""
+
+    reasoning: bool = False
+    """The model can think before it answers."""
+    efforts: Many[Keyword[Effort]] = ("low", "medium", "high")
+    """The efforts that the model accepts."""
+    default_effort: OrOff[Keyword[Effort]] = "medium"
+    """The effort used when a request names none; `false` if that is unknown."""
+    effort_field: Name = "reasoning_effort"
+    """Where Chat Completions takes the effort."""
+    thinking_off: Keyword[Literal["effort", "omit", "disabled", "between_tools"]] = "effort"
+    """How to get effort `none`: by name, by leaving `thinking` out, or as that `thinking.type`."""
+    thinking_style: Keyword[Literal["budget", "adaptive"]] = "budget"
+    """How a translated request asks an Anthropic model to think."""
+    tools_need_effort_none: bool = False
+    """Chat Completions refuses function tools at any effort above `none`."""
+    binds_thinking: bool = False
+    """Thinking blocks are valid only after the very text that preceded them."""
+
+    late_system: bool = False
+    """The model accepts, and obeys, a system message after the first user message."""
+
+    stream: bool = True
+    """The backend may be asked to stream."""
+    stream_usage: bool = True
+    """Ask for usage with `stream_options.include_usage`."""
+    closes_after_stream: bool = False
+    """The backend closes a connection after a stream, whatever its headers say."""
+    tool_calls_end_with_stop: bool = False
+    """A turn with tool calls ends with `stop`, which the gateway corrects."""
+    usage_omits_reasoning: bool = False
+    """`completion_tokens` leaves thinking out, which the gateway corrects."""
+    reasoning_fields: Many[Name] = ("reasoning_content", "reasoning", "reasoning_details")
+    """The delta fields that carry streamed reasoning."""
+    cached_tokens_field: Name = "usage.prompt_tokens_details.cached_tokens"
+    """Where the usage chunk gives cached tokens."""
+    timings: Named[Name] = {}  # noqa: RUF012
+    """Where the usage chunk gives the backend's own milliseconds, by stage."""
+
+
+class _Family(Profile):
+    names: Many[Name]
+
+
+class KindFacts(Profile):
+    hosts: Many[Name] = ()
+    base_path: str = "/v1"
+    families: tuple[_Family, ...] = ()
+
+
+@cache
+def known_kinds() -> dict[str, KindFacts]:
+    data = yaml.safe_load(files("gateway.policy").joinpath("profiles.yaml").read_bytes())
+    return {kind: KindFacts.model_validate(data[kind]) for kind in get_args(Kind)}
+
+
+def kind_of_host(host: str) -> str:
+    kinds = known_kinds().items()
+    return next(
+        (k for k, facts in kinds if any(fnmatchcase(host, h) for h in facts.hosts)), "generic"
+    )
+
+
+def built_in_profile(kind: str, model_name: str) -> Profile:
+    """The kind's facts, overridden by those of each family that the model's name matches."""
+    facts = known_kinds()[kind]
+    profile = Profile().overridden_by(facts)
+    for family in facts.families:
+        if any(fnmatchcase(model_name.lower(), pattern) for pattern in family.names):
+            profile = profile.overridden_by(family)
+    return profile

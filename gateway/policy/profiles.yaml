@@ -1,0 +1,153 @@
+# What each kind of backend does, as of December 2026. The keys are described in profiles.py, and a
+# policy can override any of them on a backend or a model.
+#
+# `families` apply by model name, top to bottom, so a later one refines an earlier one. Where a
+# fact is unconfirmed, the value here is the one that cannot cause a 400.
+
+openai: &openai
+  hosts: api.openai.com
+  apis: [chat, responses, completions, embeddings, moderations]
+  limit_fields: max_completion_tokens
+  strict_fields: true
+  late_system: true
+  rejects_while_reasoning:
+    [temperature, top_p, presence_penalty, frequency_penalty, logprobs, top_logprobs, logit_bias]
+  families:
+    - {names: [gpt-4o*, gpt-4.1*], tools: true, vision: true, context_tokens: 128000}
+    - {names: gpt-4o*, max_output_tokens: 16384}
+    - {names: gpt-4.1*, max_output_tokens: 32768}
+    - {names: [o1*, o3*, o4*], reasoning: true}
+    - {names: [gpt-5*, gpt-6*], reasoning: true, tools: true, vision: true, context_tokens: 128000}
+    - {names: [gpt-5, gpt-5-2*, gpt-5-mini*, gpt-5-nano*], efforts: [minimal, low, medium, high]}
+    - {names: [gpt-5.1*, gpt-5.2*], efforts: [none, low, medium, high], default_effort: none}
+    - {names: ["gpt-5.[4-9]*", gpt-6*], tools_need_effort_none: true}
+    - {names: [gpt-5.4*, gpt-5.5*], default_effort: false}
+    - {names: [gpt-5.6*, gpt-6-sol*, gpt-6-luna*], efforts: [none, low, medium, high]}
+    - {names: [gpt-5.6*, gpt-6*], rejects: [n]}
+    - {names: [gpt-6-luna*, gpt-6.3-astra*], rejects: [n, stop]}
+    - {names: [gpt-6.1-terra*, gpt-6.2*, gpt-6.3*], default_effort: false}
+    - {names: gpt-5*-pro*, efforts: high, default_effort: high}
+    - {names: gpt-5*-chat*, reasoning: false}
+
+azure:
+  <<: *openai
+  hosts: ["*.openai.azure.com", "*.cognitiveservices.azure.com", "*.services.ai.azure.com"]
+  base_path: /openai/v1
+  auth_header: api-key
+  apis: [chat, responses, completions, embeddings]
+  timings: {prefill: usage.latency_checkpoint.engine_ttft_ms}
+
+anthropic:
+  hosts: api.anthropic.com
+  auth_header: x-api-key
+  apis: messages
+  strict_fields: true
+  default_effort: false
+  thinking_off: omit
+  rejects_while_reasoning: [temperature, top_p, top_k]
+  families:
+    - {names: claude-*, tools: true, vision: true, context_tokens: 200000}
+    - names: [claude-haiku-4*, claude-sonnet-4*, claude-opus-4*]
+      reasoning: true
+      default_effort: none
+      efforts: none # these take a thinking budget, and `effort` is an error
+    - names: [claude-sonnet-4-6*, "claude-opus-4-[678]*"]
+      thinking_style: adaptive
+      efforts: [none, low, medium, high, max]
+    - names: "claude-opus-4-[78]*"
+      rejects: [temperature, top_p, top_k]
+    - names: [claude-opus-5*, claude-sonnet-5*, claude-haiku-5*, claude-fable-5*, claude-mythos-5*]
+      reasoning: true
+      thinking_style: adaptive
+      rejects: [temperature, top_p, top_k]
+      default_effort: high
+      efforts: [low, medium, high, xhigh, max]
+    - names: [claude-sonnet-5, claude-opus-5, claude-haiku-5-5*]
+      thinking_off: disabled
+      efforts: [none, low, medium, high, xhigh, max]
+    - names: claude-sonnet-5-5*
+      thinking_off: between_tools
+      efforts: [none, low, medium, high, xhigh, max]
+    - names: ["claude-*-5-[5-9]*", "claude-fable-5-[1-4]*", "claude-mythos-5-[1-4]*"]
+      binds_thinking: true
+
+gemini:
+  hosts: generativelanguage.googleapis.com
+  base_path: /v1beta/openai
+  apis: [chat, embeddings]
+  strict_fields: true
+  rejects:
+    [prompt_cache_key, prompt_cache_options, prompt_cache_retention, safety_identifier, store,
+     metadata, verbosity, logit_bias]
+  tool_calls_end_with_stop: true
+  usage_omits_reasoning: true
+  families:
+    - {names: ["*gemini-2.5*", "*gemini-3*"], reasoning: true, tools: true, vision: true}
+    - {names: "*gemini-2.5-flash*", efforts: [none, low, medium, high]}
+    - {names: "*flash-lite*", default_effort: false}
+
+# On vLLM, SGLang, Ollama and OpenRouter, naming any effort but `none` can switch thinking on.
+# Their default is left unknown, so the gateway adds an effort only where the policy gives one.
+
+vllm:
+  apis: &self-hosted [chat, responses, messages, completions, embeddings]
+  limit_fields: [max_completion_tokens, max_tokens]
+  efforts: &switchable [none, low, medium, high]
+  default_effort: false
+  reasoning_fields: [reasoning, reasoning_content]
+  timings:
+    queue: metrics.queue_time_ms
+    prefill: metrics.time_to_first_token_ms
+    decode: metrics.generation_time_ms
+  families: &open-models
+    - {names: "*gpt-oss*", reasoning: true, efforts: [low, medium, high], default_effort: medium}
+
+sglang:
+  apis: *self-hosted
+  efforts: *switchable
+  default_effort: false
+  reasoning_fields: reasoning_content
+  families: *open-models
+
+llamacpp:
+  apis: *self-hosted
+  efforts: *switchable
+  closes_after_stream: true
+  reasoning_fields: reasoning_content
+  cached_tokens_field: timings.cache_n
+  timings: {prefill: timings.prompt_ms, decode: timings.predicted_ms}
+  families: *open-models
+
+ollama:
+  apis: *self-hosted
+  limit_fields: max_tokens
+  ignores_max_completion_tokens: true
+  efforts: *switchable
+  default_effort: false
+  reasoning_fields: reasoning
+  families: *open-models
+
+deepseek:
+  hosts: api.deepseek.com
+  apis: chat
+  limit_fields: max_tokens
+  ignores_max_completion_tokens: true
+  efforts: [none, low, high, max] # `medium` is accepted, and means `high`
+  default_effort: high
+  thinking_off: disabled
+  reasoning_fields: reasoning_content
+  cached_tokens_field: usage.prompt_cache_hit_tokens
+  families:
+    - {names: [deepseek-reasoner*, deepseek-v4*], reasoning: true, tools: true}
+
+openrouter:
+  hosts: openrouter.ai
+  base_path: /api/v1
+  apis: *self-hosted
+  limit_fields: max_tokens
+  effort_field: reasoning.effort
+  default_effort: false
+  stream_usage: false # it always reports usage
+  reasoning_fields: [reasoning, reasoning_details]
+
+generic: {}

@@ -1,0 +1,133 @@
+"""The shape of a policy file."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, ConfigDict, Field, model_validator
+
+from gateway.policy.addresses import Url
+from gateway.policy.levers import Levers
+from gateway.policy.profiles import Kind, Profile
+from gateway.policy.values import (
+    Count,
+    FreeForm,
+    Keyword,
+    Listed,
+    Many,
+    Name,
+    Named,
+    OrOff,
+    Secret,
+    Section,
+    Version,
+)
+
+_ANCHOR_SECTIONS = ("x-", "_", ".")
+_OWN_HEADERS = ("host", "content-length", "content-type", "transfer-encoding", "connection", "via")
+_OWN_FIELDS = ("model", "messages", "input", "prompt", "stream", "stream_options")
+
+
+def _check_headers(headers: dict[str, Any]) -> dict[str, Any]:
+    for name in headers:
+        if not (name.isascii() and name.replace("-", "").replace("_", "").isalnum()):
+            raise ValueError("a header's name may hold only letters, digits, - and _")
+        if name.lower() in _OWN_HEADERS:
+            raise ValueError(f"the gateway sets '{name}' itself")
+    return {name.lower(): value for name, value in headers.items()}
+
+
+def _check_extra_body(body: dict[str, Any]) -> dict[str, Any]:
+    for name in _OWN_FIELDS:
+        if name in body:
+            raise ValueError(f"'{name}' comes from the client and cannot be set here")
+    return body
+
+
+Headers = Annotated[Named[Secret], AfterValidator(_check_headers)]
+
+
+class _Target(Profile):
+    headers: Headers = Field(default_factory=dict)
+    """Headers added to every call."""
+    extra_body: Annotated[FreeForm, AfterValidator(_check_extra_body)] = Field(default_factory=dict)
+    """Fields laid over every request to a model, such as `service_tier`."""
+
+
+class BackendSpec(_Target):
+    kind: Keyword[Kind] | None = None
+    """Selects the built-in profile. Left out, it is told from the host, or else `generic`."""
+    url: Many[Url]
+    """The API's base URL, or a list of replicas."""
+    api_key: Secret | None = None
+
+
+class ModelSpec(_Target):
+    backend: Name | None = None
+    """The default backend, if left out."""
+    name: Name | None = None
+    """The backend's name for the model, if it differs."""
+
+
+class Limits(Section):
+    requests_per_minute: OrOff[Count] = None
+    tokens_per_minute: OrOff[Count] = None
+    concurrent: OrOff[Count] = None
+
+
+class TeamSpec(Section):
+    keys: Many[Secret]
+    """The team's keys, each in the clear or as `sha256:HEX`."""
+    priority: Keyword[Literal["interactive", "batch"]] = "interactive"
+    limits: OrOff[Limits] = None
+
+
+class SourceSpec(Section):
+    kind: Keyword[Literal["folder", "http"]] = "folder"
+    path: Name | None = None
+    url: Url | None = None
+    """Where an `http` source takes searches."""
+    headers: Headers = Field(default_factory=dict)
+    """Headers added to every search."""
+
+
+class Match(Section):
+    team: Many[Name] = ("*",)
+    """A name, a glob or a list of them."""
+    model: Many[Name] = ("*",)
+    """A name, a glob or a list of them. The backend's name for a model matches too."""
+
+
+class RuleSpec(Levers):
+    name: Name | None = None
+    """Shown in `x-gateway-rule` and in reports."""
+    match: Match = Match()
+
+
+class PolicySpec(Section):
+    """A Latency Gateway policy."""
+
+    model_config = ConfigDict(
+        title="Latency Gateway policy", json_schema_extra={"patternProperties": {"^(x-|_|\\.)": {}}}
+    )
+
+    version: Version
+    backends: Named[BackendSpec]
+    """The servers that answer, by name."""
+    models: Named[ModelSpec] = Field(default_factory=dict)
+    """The names that clients ask for."""
+    default_backend: OrOff[Name] = None
+    """Serves names that are not listed. Implied with one backend; `false` refuses them."""
+    teams: Named[TeamSpec] = Field(default_factory=dict)
+    """Who may call. With no teams, everyone is team `default`."""
+    admin_keys: Many[Secret] = ()
+    """Keys that read every team's reports."""
+    sources: Named[SourceSpec] = Field(default_factory=dict)
+    """Where retrieval searches."""
+    defaults: Levers = Levers()
+    """Levers for every request. A rule overrides them key by key."""
+    rules: Listed[RuleSpec] = ()
+    """The first rule that matches applies."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _skip_anchor_sections(cls, data: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in data.items() if not key.startswith(_ANCHOR_SECTIONS)}

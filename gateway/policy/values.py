@@ -1,0 +1,171 @@
+"""The kinds of value that a policy holds, each read as leniently as it can be without guessing."""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    WithJsonSchema,
+    model_validator,
+)
+
+from gateway.units import parse_duration, parse_share
+
+T = TypeVar("T")
+
+EMPTY = object()  # a key with nothing after its colon
+
+
+class Unquoted(str):
+    """A scalar written without quotes, which may stand for a number or a boolean."""
+
+
+@dataclass(frozen=True)
+class UnknownKey:
+    """Put in place of an unknown key's value, so that its error can offer the known keys."""
+
+    known: tuple[str, ...]
+
+
+class Section(BaseModel):
+    """A mapping with fixed keys, which may be written in any letter case."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_keys(cls, data: Any) -> Any:
+        if data is EMPTY or data is None:
+            return {}
+        if not isinstance(data, dict):
+            return data
+        known = {name.replace("_", ""): name for name in cls.model_fields}
+        fields: dict[str, Any] = {}
+        for key, value in data.items():
+            name = known.get(re.sub("[-_ ]", "", key).lower())
+            if name in fields:
+                raise ValueError(f"duplicate key: '{name}' is set twice, in different spellings")
+            fields[name or key] = value if name else UnknownKey(tuple(cls.model_fields))
+        return fields
+
+    def overridden_by(self, other: "Section") -> Self:
+        """Take each key that `other` sets and this section has, at every level."""
+        changes = {}
+        for name in other.model_fields_set & type(self).model_fields.keys():
+            below, above = getattr(self, name), getattr(other, name)
+            nested = isinstance(below, Section) and isinstance(above, Section)
+            changes[name] = below.overridden_by(above) if nested else above
+        return self.model_copy(update=changes) if changes else self
+
+
+def as_boolean(value: object) -> bool | None:
+    if isinstance(value, bool):
+        return value
+    word = value.strip().lower() if isinstance(value, str) else None
+    return (
+        True if word in ("true", "yes", "on") else False if word in ("false", "no", "off") else None
+    )
+
+
+def _lower_case(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _as_tuple(value: object) -> object:
+    if value is EMPTY or value is None:
+        return ()
+    return (value,) if isinstance(value, str) else value
+
+
+def _as_mapping(value: object) -> object:
+    return {} if value is EMPTY or value is None else value
+
+
+def _off_is_none(value: object) -> object:
+    return None if as_boolean(value) is False else value
+
+
+def _on_is_empty(value: object) -> object:
+    return {} if as_boolean(value) is True else _off_is_none(value)
+
+
+def _ungrouped(value: object) -> object:
+    """Read `200,000` and `200 000`. A point is ambiguous: `8.000` is 8 or 8,000."""
+    if not isinstance(value, str):
+        return value
+    if re.fullmatch(r"\d{1,3}(\.\d{3})+", value):
+        raise ValueError(f"{value} is ambiguous; write the number without separators")
+    return re.sub(r"\D", "", value) if re.fullmatch(r"\d{1,3}([,\s]\d{3})+", value) else value
+
+
+def _typed(value: Any) -> Any:
+    """Give free-form YAML the types that JSON would."""
+    if isinstance(value, dict):
+        return {key: _typed(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_typed(inner) for inner in value]
+    if not isinstance(value, Unquoted):
+        return None if value is EMPTY else value
+    if value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    if re.fullmatch(r"[-+]?(0|[1-9]\d{0,99})", value):
+        return int(value)
+    is_float = re.fullmatch(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d{1,2})?", value)
+    return float(value) if is_float else str(value)
+
+
+def _fits_header(secret: SecretStr) -> SecretStr:
+    if not re.fullmatch(r"[ -~]+", text := secret.get_secret_value().strip()):
+        raise ValueError("should be plain ASCII on one line, without curly quotes")
+    return SecretStr(text)
+
+
+def _compiles(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"is not a valid regular expression: {error.msg}") from None
+    return pattern
+
+
+class _SchemaAlso:
+    """Tells editors of a second form that a validator accepts."""
+
+    def __init__(self, other: dict[str, Any] | None) -> None:
+        self._other = other  # None stands for one item in place of a list
+
+    def __get_pydantic_json_schema__(self, core: Any, handler: Any) -> dict[str, Any]:
+        schema = handler(core)
+        return {"anyOf": [*schema.get("anyOf", [schema]), self._other or schema["items"]]}
+
+
+Keyword = Annotated[T, BeforeValidator(_lower_case)]
+Many = Annotated[tuple[T, ...], BeforeValidator(_as_tuple), _SchemaAlso(None)]
+Listed = Annotated[tuple[T, ...], BeforeValidator(_as_tuple)]
+Named = Annotated[dict[str, T], BeforeValidator(_as_mapping)]
+# A lever that `false` turns off, and one that `true` also turns on with its defaults.
+OrOff = Annotated[T | None, BeforeValidator(_off_is_none), _SchemaAlso({"const": False})]
+OnOrOff = Annotated[T | None, BeforeValidator(_on_is_empty), _SchemaAlso({"type": "boolean"})]
+
+Name = Annotated[str, Field(min_length=1, max_length=256)]
+Pattern = Annotated[str, Field(min_length=1), AfterValidator(_compiles)]
+Count = Annotated[int, Field(ge=1, le=2**40), BeforeValidator(_ungrouped)]
+Secret = Annotated[SecretStr, AfterValidator(_fits_header), WithJsonSchema({"type": "string"})]
+FreeForm = Annotated[Named[Any], AfterValidator(_typed)]
+Duration = Annotated[
+    float,
+    BeforeValidator(parse_duration),
+    WithJsonSchema({"type": "string", "examples": ["300ms", "2s"]}),
+]
+Share = Annotated[
+    float,
+    BeforeValidator(parse_share),
+    WithJsonSchema({"type": ["string", "number"], "examples": ["5%"]}),
+]
+Version = Annotated[Literal[1], BeforeValidator(lambda v: 1 if v in ("1", "1.0") else v)]

@@ -1,0 +1,1 @@
+"""Percentiles and advice from stored records."""

@@ -1,0 +1,59 @@
+"""The ASGI application."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
+
+from gateway.errors import GatewayError
+from gateway.policy.live import LivePolicy
+from gateway.server import health, models, reports
+from gateway.server.cors import with_cors
+from gateway.server.model_routes import ModelRoutes
+from gateway.server.runtime import Runtime, running
+from gateway.settings import Settings
+from gateway.store.base import StoreError
+from gateway.wire.apis import DIALECTS
+from gateway.wire.envelopes import anthropic_envelope, openai_envelope
+from gateway.wire.jsoncodec import encode
+
+
+def create_app(settings: Settings, policy: LivePolicy | None = None) -> ASGIApp:
+    live = policy or LivePolicy(settings)
+
+    @contextlib.asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Runtime]]:
+        async with running(settings, live) as runtime:
+            yield {"runtime": runtime}
+
+    api = FastAPI(lifespan=lifespan, openapi_url=None)
+    for router in (health.router, models.router, reports.router):
+        api.include_router(router)
+    for kind in (GatewayError, StoreError, HTTPException):
+        api.add_exception_handler(kind, _in_envelope)
+    app = ModelRoutes(api)
+    return with_cors(app, settings.cors_origins) if settings.cors_origins else app
+
+
+async def _in_envelope(request: Request, error: Exception) -> Response:
+    if isinstance(error, StoreError):
+        error = GatewayError(503, "store_unavailable", "The store cannot be read; see /readyz.")
+    elif not isinstance(error, GatewayError):
+        error = _no_route(request, wrong_method=getattr(error, "status_code", 404) == 405)
+    envelope = anthropic_envelope if "anthropic-version" in request.headers else openai_envelope
+    headers = {name.decode(): value.decode("latin-1") for name, value in error.headers}
+    return Response(encode(envelope(error)), error.status, headers, "application/json")
+
+
+def _no_route(request: Request, *, wrong_method: bool) -> GatewayError:
+    path = request.scope["path"][:200]
+    if wrong_method or path in DIALECTS:
+        return GatewayError(405, "method_not_allowed", f"{path} does not take {request.method}.")
+    hint = ""
+    if f"/v1{path}" in DIALECTS or path == "/models":
+        hint = " The client's base URL should end in /v1."
+    elif path.startswith("/v1/v1/"):
+        hint = " This client adds /v1 itself, so leave it out of the base URL."
+    return GatewayError(404, "route_not_found", f"There is no route {request.method} {path}.{hint}")

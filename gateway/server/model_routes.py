@@ -1,0 +1,31 @@
+"""The model routes, as plain ASGI ahead of FastAPI's router, which would cost more than they do."""
+
+import re
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from gateway.downstream.client import Client
+from gateway.wire.apis import DIALECTS
+
+_STORED_RESPONSE = re.compile(r"/v1/responses/([^/]+)(/cancel|/input_items|)")
+_STORED_RESPONSE_CALLS = {("GET", ""), ("DELETE", ""), ("POST", "/cancel"), ("GET", "/input_items")}
+
+
+class ModelRoutes:
+    def __init__(self, others: ASGIApp) -> None:
+        self._others = others
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            method, path = scope["method"], scope["path"].rstrip("/")
+            pipeline = scope["state"]["runtime"].pipeline
+            if method == "POST" and (dialect := DIALECTS.get(path)):
+                await pipeline.handle(Client(scope, receive, send), dialect)
+                return
+            stored = _STORED_RESPONSE.fullmatch(path)
+            if stored and (method, stored[2]) in _STORED_RESPONSE_CALLS:
+                await pipeline.handle_stored_response(
+                    Client(scope, receive, send), *stored.groups()
+                )
+                return
+        await self._others(scope, receive, send)

@@ -1,0 +1,69 @@
+"""Settings of the process, from `GATEWAY_*` variables. What concerns traffic is in the policy."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BeforeValidator, ByteSize, Field, FilePath, SecretStr
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from gateway.units import parse_duration
+
+KB = 1024
+MB = 1024 * KB
+
+Seconds = Annotated[float, BeforeValidator(parse_duration)]
+Size = Annotated[ByteSize, Field(gt=0)]
+
+
+def _split_origins(value: object) -> object:
+    if isinstance(value, str):
+        return [origin.rstrip("/") for origin in value.replace(",", " ").split()]
+    return value
+
+
+def _user_data_dir() -> Path:
+    base = os.environ.get("XDG_DATA_HOME") or Path("~/.local/share").expanduser()
+    return Path(base, "latency-gateway")
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="GATEWAY_", env_ignore_empty=True, validate_default=False
+    )
+
+    policy: Path | None = None
+    upstream: SecretStr | None = None
+    upstream_key: SecretStr | None = None
+    data_dir: Path = Field(default_factory=_user_data_dir)
+    redis_url: SecretStr | None = None
+    offline: bool = False
+
+    host: str = "127.0.0.1"
+    port: int = Field(8000, ge=0, le=65535)
+    workers: int = Field(1, ge=1, le=256)
+    allow_open: bool = False
+    # Names this gateway in `Via`, so that it knows its own requests. Workers share it.
+    instance: str = Field(default_factory=lambda: os.urandom(6).hex(), pattern=r"^[\w.-]+$")
+
+    proxy: SecretStr | None = None
+    ca_bundle: FilePath | None = None
+    cors_origins: Annotated[list[str], NoDecode, BeforeValidator(_split_origins)] = []
+
+    hold_headers: Seconds = 10.0
+    request_timeout: Seconds = 60.0
+    retention: Seconds = 30 * 86400.0
+    max_records: int = Field(10_000_000, ge=1)
+
+    max_request_size: Size = ByteSize(32 * MB)
+    max_event_size: Size = ByteSize(16 * MB)
+    max_reply_size: Size = ByteSize(128 * MB)
+    max_policy_size: Size = ByteSize(2 * MB)
+    max_policy_nodes: int = Field(200_000, ge=1)
+    # The ceiling keeps code that walks a request well inside Python's recursion limit.
+    max_json_depth: int = Field(128, ge=4, le=256)
+
+    @property
+    def demo_data_dir(self) -> Path:
+        """Simulated records stay apart from real ones, unless a folder was chosen for them."""
+        return self.data_dir if "data_dir" in self.model_fields_set else self.data_dir / "demo"

@@ -1,0 +1,1 @@
+"""The timeline of one request, its record and its headers."""

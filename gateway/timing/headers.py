@@ -1,0 +1,51 @@
+"""A record as the client sees it: response headers, and a stream's closing comment."""
+
+from functools import lru_cache
+from urllib.parse import quote
+
+from gateway.timing.record import Record, encode_record
+
+Headers = list[tuple[bytes, bytes]]
+
+_LEVER_ORDER = {"cap": 0, "effort": 1, "route": 2, "prefix": 3}
+
+
+def timing_headers(record: Record) -> Headers:
+    headers = [
+        (b"server-timing", server_timing(record).encode()),
+        (b"x-gateway-request-id", record.id.encode()),
+        (b"x-gateway-team", _header_text(record.team)),
+        (b"x-gateway-rule", _header_text(record.rule)),
+        (b"x-gateway-model", _header_text(record.model)),
+        (b"x-gateway-policy", record.policy.encode()),
+        (b"x-gateway-levers", _lever_tags(tuple(record.levers.items()))),
+    ]
+    if record.observed:
+        headers.append((b"x-gateway-observed", _lever_tags(tuple(record.observed.items()))))
+    return headers
+
+
+def server_timing(record: Record) -> str:
+    entries = [
+        f'{stage};dur={ms};desc="estimated"' if stage in record.estimated else f"{stage};dur={ms}"
+        for stage, ms in record.stages_ms.items()
+    ]
+    totals = (("gateway", record.gateway_ms), ("ttft", record.ttft_ms), ("total", record.total_ms))
+    return ", ".join(entries + [f"{name};dur={ms}" for name, ms in totals if ms is not None])
+
+
+def timing_comment(record: Record) -> bytes:
+    # A comment, because the SDKs hand any named event to the application as if it were a chunk.
+    return b": gateway-timing %b\n\n" % encode_record(record)
+
+
+@lru_cache(maxsize=4096)
+def _header_text(name: str | None) -> bytes:
+    """Names can hold anything, so what a header cannot carry is percent-encoded."""
+    return quote(name.strip(), safe=" /:@+()[]*", errors="replace").encode() if name else b"none"
+
+
+@lru_cache(maxsize=1024)
+def _lever_tags(tags: tuple[tuple[str, str], ...]) -> bytes:
+    ordered = sorted(tags, key=lambda tag: _LEVER_ORDER.get(tag[0], len(_LEVER_ORDER)))
+    return b", ".join(b"%b=%b" % (k.encode(), _header_text(v)) for k, v in ordered) or b"none"

@@ -1,0 +1,46 @@
+"""Durations and shares as people write them."""
+
+import re
+
+_SECONDS_PER_UNIT = {
+    unit: seconds
+    for seconds, units in (
+        (0.001, "ms msec millisecond milliseconds"),
+        (1, "s sec secs second seconds"),
+        (60, "m min mins minute minutes"),
+        (3600, "h hr hrs hour hours"),
+        (86400, "d day days"),
+        (604800, "w week weeks"),
+    )
+    for unit in units.split()
+}
+_NUMBER = r"\d{1,12}(?:\.\d*)?|\.\d+"
+_AMOUNT = re.compile(rf"({_NUMBER})\s*([a-z]+)\s*")
+
+
+def parse_duration(value: object) -> float:
+    """Return the seconds in text such as `2s`, `2 s`, `2000ms` or `1h30m`."""
+    text = str(value).strip().lower()
+    if re.fullmatch(_NUMBER, text):
+        raise ValueError(f"{text} has no unit; write {text}ms or {text}s")
+    amounts = _AMOUNT.findall(text)
+    if not amounts or _AMOUNT.sub("", text) or any(u not in _SECONDS_PER_UNIT for _, u in amounts):
+        raise ValueError("should be a duration such as 300ms, 1.5s, 5m, 1h or 7d")
+    seconds = round(sum(float(number) * _SECONDS_PER_UNIT[unit] for number, unit in amounts), 6)
+    if seconds <= 0:
+        raise ValueError("should be longer than zero")
+    return seconds
+
+
+def parse_share(value: object) -> float:
+    """Return the fraction in `5%`, `5 %` or `0.05`."""
+    match = re.fullmatch(rf"({_NUMBER})\s*(%?)", str(value).strip())
+    if not match:
+        raise ValueError("should be a share such as 5%")
+    number, percent = match.groups()
+    if not percent and float(number) >= 1:
+        raise ValueError(f"{number} has no unit; write {number}%")
+    share = float(number) / 100 if percent else float(number)
+    if share > 1:
+        raise ValueError("should be at most 100%")
+    return share

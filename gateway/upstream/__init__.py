@@ -1,0 +1,1 @@
+"""The backend's side of a request: connections, attempts and replica choice."""

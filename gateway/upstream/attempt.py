@@ -1,0 +1,154 @@
+"""One try at getting an answer from a model, read event by event."""
+
+import asyncio
+import contextlib
+import re
+
+from gateway.errors import GatewayError
+from gateway.settings import Settings
+from gateway.timing.timeline import now
+from gateway.upstream.call import Call
+from gateway.upstream.pool import reply_too_large
+from gateway.wire.jsoncodec import encode
+from gateway.wire.request import Generation
+from gateway.wire.sse import EventParser
+
+_TRAILER_WAIT_S = 0.25
+
+
+class Attempt:
+    def __init__(
+        self,
+        call: Call,
+        request: Generation,
+        settings: Settings,
+        *,
+        limit: int | None,
+        limit_is_ours: bool,
+        reassemble: bool,
+    ) -> None:
+        self.call = call
+        self.reply = request.reply(call.model.profile, reassemble=reassemble, limit=limit)
+        self.whole_reply: bytes | None = None  # from a backend that did not stream
+        self.own_s = 0.0
+        self._request = request
+        self._limit_is_ours = limit_is_ours
+        self._max_reply_size = settings.max_reply_size
+        self._parser = EventParser(settings.max_event_size)
+        self._unmeasured = 0
+        self._failure: GatewayError | None = None
+
+    async def begin(self) -> None:
+        """Send the request and wait for the first token. Until then, failing costs nothing."""
+        request = self._request
+        stream = request.should_stream(self.call.model.profile)
+        try:
+            await self._start(stream=stream)
+        except GatewayError as refusal:
+            # Streaming and the limit may be the gateway's doing, and a lever must cause no 400.
+            if stream and refusal.status == 400 and refusal.param in ("stream", "stream_options"):
+                stream = False
+            elif self._blames_our_limit(refusal):
+                self._request = request.copy()
+                self._request.set_output_limit(None, self.call.model.profile)  # the meter holds it
+            else:
+                raise
+            self.call.close()
+            await self._start(stream=stream)
+
+    async def read(self) -> None:
+        """Take in what the backend sends next. Tokens that precede a failure are kept."""
+        if self._failure:
+            raise self._failure
+        data, broken = b"", None
+        try:
+            data = await self.call.read()
+        except GatewayError as error:
+            broken = error  # which is no loss if the answer was complete
+        arrived = now()
+        reply = self.reply
+        try:
+            if data:
+                reply.read_events(self._parser.feed(data))
+                self._check_sizes(len(data))
+            else:
+                reply.read_events(self._parser.finish())
+                reply.connection_closed()
+        except GatewayError as error:
+            self._failure = broken or self.call.without_secrets(error)
+            reply.ended = False
+            if not reply.has_begun:
+                raise self._failure from None
+        self._note_progress(arrived)
+
+    async def release(self) -> None:
+        """After the last event, let the body end so that its connection can be used again."""
+        if self.call.is_open and not self.reply.was_cut_off:
+            with contextlib.suppress(TimeoutError, GatewayError):
+                async with asyncio.timeout(_TRAILER_WAIT_S):
+                    await self.call.read()
+
+    async def _start(self, *, stream: bool) -> None:
+        started = now()
+        call, request, model = self.call, self._request, self.call.model
+        body = request.outgoing(model.profile, stream=stream)
+        body["model"] = model.backend_name
+        payload = encode(body)
+        self.own_s += now() - started
+        await call.open("POST", request.path, payload)
+        del body, payload  # an open stream should not hold a second copy of its prompt
+        if call.is_stream:
+            if model.profile.closes_after_stream:
+                call.discard_connection()
+            while not self.reply.has_begun:
+                await self.read()
+        else:
+            await self._read_whole()
+
+    async def _read_whole(self) -> None:
+        data = await self.call.read_whole(self._max_reply_size)
+        arrived = now()
+        try:
+            if re.match(rb"\s*(data:|event:|:)", data):  # a stream under the wrong content type
+                self.reply.read_events(self._parser.feed(data) + self._parser.finish())
+                self.reply.connection_closed()
+            else:
+                self.reply.read_document(data)
+                self.whole_reply = data
+        except GatewayError as error:
+            raise self.call.without_secrets(error) from None
+        self._note_progress(arrived)
+
+    def _note_progress(self, arrived: float) -> None:
+        moments, reply = self.call.moments, self.reply
+        if moments.first_answer is None:
+            if moments.first_token is None and (reply.has_answer or reply.has_reasoning):
+                moments.first_token = arrived
+            if reply.has_answer:
+                moments.first_answer = arrived
+        if reply.ended:
+            moments.ended = arrived
+        self.own_s += now() - arrived
+
+    def _check_sizes(self, received: int) -> None:
+        reply = self.reply
+        if not reply.ended:
+            self._parser.check_size()
+        if reply.has_begun and not reply.reassemble:
+            return  # relayed, not held
+        # A stream is far larger than what it amounts to, so that is measured now and then.
+        self._unmeasured += received
+        if reply.reassemble:
+            reply.frames.clear()
+            if self._unmeasured > self._max_reply_size // 4:
+                self._unmeasured = 0
+                if len(encode(reply.document())) > self._max_reply_size:
+                    raise reply_too_large(self._max_reply_size)
+        elif self._unmeasured > self._max_reply_size:
+            raise reply_too_large(self._max_reply_size)
+
+    def _blames_our_limit(self, refusal: GatewayError) -> bool:
+        """vLLM and others refuse a limit that, with the prompt, exceeds the context."""
+        if not (self._limit_is_ours and refusal.status == 400 and "token" in refusal.message):
+            return False
+        return re.search(rf"\b{self._request.output_limit()}\b", refusal.message) is not None

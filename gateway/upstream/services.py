@@ -1,0 +1,96 @@
+"""Calls to what is not a model: moderation, search and the like."""
+
+import asyncio
+import random
+from collections.abc import Mapping
+from typing import Any
+
+import httpx
+
+from gateway.errors import GatewayError
+from gateway.policy.addresses import Address
+from gateway.policy.compiled import Model
+from gateway.settings import MB
+from gateway.timing.generation import Moments
+from gateway.upstream.call import headers_for
+from gateway.upstream.pool import NETWORK_ERRORS, Pool, network_error, read_whole
+from gateway.wire.jsoncodec import Json, decode, encode
+
+_MAX_REPLY_SIZE = 32 * MB
+
+
+class ServiceError(Exception):
+    """A service gave no usable answer. The message quotes nothing that it said."""
+
+    def __init__(self, message: str, *, timed_out: bool = False) -> None:
+        super().__init__(message)
+        self.timed_out = timed_out
+
+
+class PoolTransport(httpx.AsyncBaseTransport):
+    """Puts httpx on the gateway's pool: its own costs ten times the CPU, and the proxy, CA and
+    stale-connection handling would have to be written twice.
+    """
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        try:
+            response = await self._pool.send(
+                request.method,
+                str(request.url),
+                request.headers,
+                request.content or None,
+                Moments(),
+            )
+            try:
+                content = await read_whole(response, _MAX_REPLY_SIZE)
+            finally:
+                response.close()
+        except NETWORK_ERRORS as error:
+            raise httpx.TransportError(network_error(error, "it").message) from None
+        except GatewayError:
+            raise httpx.TransportError("its reply is too large") from None
+        return httpx.Response(response.status, content=content)
+
+
+class Services:
+    def __init__(self, transport: httpx.AsyncBaseTransport) -> None:
+        self._transport = transport
+
+    async def post(
+        self,
+        address: Address,
+        path: str,
+        headers: Mapping[str, str],
+        payload: Json,
+        timeout_s: float,
+    ) -> Any:
+        """Post JSON and return the JSON that comes back, or raise ServiceError."""
+        if address.basic_auth:
+            headers = {**headers, "authorization": address.basic_auth}
+        request = httpx.Request("POST", address.url(path), headers=headers, content=encode(payload))
+        try:
+            async with asyncio.timeout(timeout_s):
+                response = await self._transport.handle_async_request(request)
+                content = await response.aread()
+        except TimeoutError:
+            raise ServiceError(
+                f"no answer within {timeout_s * 1000:g} ms", timed_out=True
+            ) from None
+        except httpx.TransportError as error:
+            raise ServiceError(str(error).rstrip(".")) from None
+        if not response.is_success:
+            raise ServiceError(f"it answered {response.status_code}")
+        try:
+            return decode(content)
+        except ValueError:
+            raise ServiceError("its reply is not JSON") from None
+
+    async def post_to_backend(
+        self, model: Model, path: str, forwarded: Mapping[str, str], payload: Json, timeout_s: float
+    ) -> Any:
+        replica = random.choice(model.backend.replicas)
+        headers = headers_for(model, replica, path, forwarded)
+        return await self.post(replica, path, headers, payload, timeout_s)

@@ -1,0 +1,57 @@
+"""A Chat Completions request."""
+
+from gateway.policy.profiles import Profile
+from gateway.wire.chat.choices import ChoicesRequest
+from gateway.wire.conversation import Conversation, Role
+from gateway.wire.jsoncodec import Json
+
+_ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "system",
+    "assistant": "assistant",
+    "tool": "tool",
+    "function": "tool",
+}
+_FIELDS = """
+    model messages audio frequency_penalty function_call functions logit_bias logprobs
+    max_completion_tokens max_tokens metadata modalities moderation n parallel_tool_calls prediction
+    presence_penalty prompt_cache_key prompt_cache_options prompt_cache_retention reasoning_effort
+    response_format safety_identifier seed service_tier stop store stream stream_options temperature
+    tool_choice tools top_logprobs top_p user verbosity web_search_options
+"""
+
+
+class ChatRequest(ChoicesRequest, Conversation):
+    api = "chat"
+    path = "/chat/completions"
+    standard_fields = frozenset(_FIELDS.split())
+
+    def validate(self) -> None:
+        self._validate_messages()
+        super().validate()
+
+    def role_of(self, item: Json) -> Role:
+        # A role that only the backend knows counts as the user's, so that moderation covers it.
+        return _ROLES.get(item["role"], "user")
+
+    def effort_field(self, profile: Profile) -> str:
+        return profile.effort_field
+
+    def needs(self) -> set[str]:
+        special = self.body.get("audio") or self.body.get("web_search_options") is not None
+        return super().needs() | {"other"} if special else super().needs()
+
+    def can_stream(self) -> bool:
+        # Streamed audio is raw PCM only, not the format that was asked for.
+        return not self.body.get("audio") and super().can_stream()
+
+    def outgoing(self, profile: Profile, *, stream: bool) -> Json:
+        body = super().outgoing(profile, stream=stream)
+        if profile.ignores_max_completion_tokens and "max_completion_tokens" in body:
+            limit = body.pop("max_completion_tokens")
+            if body.get("max_tokens") is None:
+                body["max_tokens"] = limit
+        return body
+
+    def _limit_fields(self, profile: Profile) -> tuple[str, ...]:
+        return profile.limit_fields

@@ -1,0 +1,1 @@
+"""Translation that lets a Chat Completions client use a Messages backend."""

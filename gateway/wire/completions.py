@@ -1,0 +1,60 @@
+"""OpenAI's older Completions API. It streams like Chat Completions, with `text` for `delta`."""
+
+from typing import Any
+
+from gateway.policy.profiles import Profile
+from gateway.wire.chat.choices import ChoicesRequest
+from gateway.wire.chat.reply import ChatReply
+from gateway.wire.jsoncodec import Json
+from gateway.wire.request import expect
+
+
+class CompletionReply(ChatReply):
+    _object = "text_completion"
+
+    def _read_choice(self, choice: Json) -> bool:
+        if text := choice.get("text"):
+            self._saw_answer(text)
+        return False
+
+    def _closing_choice(self, index: int) -> Json:
+        return {"index": index, "text": "", "finish_reason": "length"}
+
+    def _events_of(self, document: Any) -> list[Json]:
+        return [document]
+
+
+class CompletionsRequest(ChoicesRequest):
+    api = "completions"
+    path = "/completions"
+    reply_type = CompletionReply
+
+    def validate(self) -> None:
+        super().validate()
+        expect(self.require("prompt"), "prompt", str, list)
+
+    def client_texts(self) -> list[str]:
+        return [text for text in (*self._prompts(), self.body.get("suffix")) if type(text) is str]
+
+    def has_token_prompt(self) -> bool:
+        return any(type(prompt) is not str for prompt in self._prompts())
+
+    def choice_count(self) -> int:
+        return super().choice_count() * len(self._prompts())
+
+    def can_stream(self) -> bool:
+        plain = self.body.get("best_of") in (None, 1) and not self.body.get("echo")
+        return plain and super().can_stream()
+
+    def reply(self, profile: Profile, *, reassemble: bool, limit: int | None) -> ChatReply:
+        if limit is not None and self.body.get("echo"):
+            limit += sum(len(p) for p in self._prompts() if isinstance(p, str | list))
+        return super().reply(profile, reassemble=reassemble, limit=limit)
+
+    def _prompts(self) -> list[Any]:
+        prompt = self.body["prompt"]
+        several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+        return prompt if several else [prompt]
+
+    def _limit_fields(self, profile: Profile) -> tuple[str, ...]:
+        return ("max_tokens",)

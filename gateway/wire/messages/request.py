@@ -1,0 +1,80 @@
+"""A Messages request."""
+
+from gateway.errors import GatewayError
+from gateway.policy.profiles import Profile
+from gateway.wire.conversation import Conversation, Role, validate_content
+from gateway.wire.envelopes import anthropic_envelope
+from gateway.wire.jsoncodec import Json, encode
+from gateway.wire.messages.reply import MessagesReply
+from gateway.wire.paths import get_path, with_path
+from gateway.wire.reasoning import BUDGETS
+from gateway.wire.reply import Reply
+from gateway.wire.request import Request, expect_objects
+from gateway.wire.sse import frame
+
+_FIELDS = """
+    model messages max_tokens cache_control container inference_geo metadata output_config
+    service_tier speed stop_sequences
+    stream system temperature thinking tool_choice tools top_k top_p
+"""
+
+
+class MessagesRequest(Conversation):
+    api = "messages"
+    path = "/messages"
+    system_field = "system"
+    standard_fields = frozenset(_FIELDS.split())
+    envelope = staticmethod(anthropic_envelope)
+
+    def validate(self) -> None:
+        self._validate_messages()
+        validate_content(self.body.get("system"), "system")
+        super().validate()
+
+    def role_of(self, item: Json) -> Role:
+        if item["role"] == "assistant":
+            return "assistant"
+        if item["role"] == "system":
+            return "system"
+        content = item.get("content")
+        parts = content if isinstance(content, list) else ()
+        return "tool" if any(part.get("type") == "tool_result" for part in parts) else "user"
+
+    def effort_field(self, profile: Profile) -> str:
+        return "output_config.effort"
+
+    def can_stream(self) -> bool:
+        return self.body.get("max_tokens") != 0  # a call that only warms the cache
+
+    def set_output_limit(self, tokens: int | None, profile: Profile) -> None:
+        super().set_output_limit(tokens, profile)
+        budget = get_path(self.body, "thinking.budget_tokens")
+        if tokens is None or type(budget) is not int or budget < tokens:
+            return
+        # The API wants the budget below the limit, and the answer needs room after it.
+        if tokens > BUDGETS["minimal"]:
+            budget = max(BUDGETS["minimal"], tokens * 3 // 4)
+            self.body = with_path(self.body, "thinking.budget_tokens", budget)
+        else:
+            del self.body["thinking"]
+
+    def reply(self, profile: Profile, *, reassemble: bool, limit: int | None) -> Reply:
+        return MessagesReply(profile, reassemble=reassemble, limit=limit)
+
+    @classmethod
+    def error_frame(cls, error: GatewayError) -> bytes:
+        return frame(encode(anthropic_envelope(error)), b"error")
+
+    def _limit_fields(self, profile: Profile) -> tuple[str, ...]:
+        return ("max_tokens",)
+
+
+class CountTokensRequest(Request):
+    api = "messages"
+    path = "/messages/count_tokens"
+    envelope = staticmethod(anthropic_envelope)
+
+    def validate(self) -> None:
+        super().validate()
+        self.require("model")
+        expect_objects(self.require("messages"), "messages")

@@ -1,0 +1,118 @@
+"""The reply half of the dialect interface: follow a backend's answer and say what it holds."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from gateway.errors import GatewayError
+from gateway.policy.profiles import Profile
+from gateway.wire.envelopes import backend_error
+from gateway.wire.jsoncodec import Json, decode
+from gateway.wire.overrun import OutputMeter
+from gateway.wire.sse import Event
+from gateway.wire.usage import Usage
+
+_MALFORMED = (ValueError, TypeError, KeyError, IndexError, AttributeError)
+
+
+class Reply(ABC):
+    """Reads one reply. Events that need no repair are relayed with their bytes untouched."""
+
+    translated: ClassVar[bool] = False
+
+    def __init__(self, profile: Profile, *, reassemble: bool, limit: int | None) -> None:
+        self.profile = profile
+        self.reassemble = reassemble
+        self.limit = limit
+        self.id: str | None = None
+        self.has_reasoning = False
+        self.has_answer = False  # visible text or a tool call
+        self.ended = False
+        self.finish_reason: str | None = None
+        self.was_cut_off = False
+        self.usage = Usage()
+        self.backend_ms: dict[str, float] = {}
+        self.frames: list[bytes] = []
+        # Held back so that the timing comment can go before it.
+        self.last_frame = b""
+        self._meter = None if limit is None else OutputMeter(limit)
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether a token has come, or the reply ended without one."""
+        return self.has_answer or self.has_reasoning or self.ended
+
+    def read_events(self, events: list[Event]) -> None:
+        try:
+            for name, data in events:
+                if self.ended:
+                    return
+                if len(data) < 10 and data.strip() == b"[DONE]":
+                    self._end_of_stream(announced=True)
+                elif name != b"ping":
+                    event = decode(data)
+                    if name == b"error" or event.get("error"):
+                        raise backend_error(event)
+                    self._accept(event, data)
+                    if self.was_cut_off and not self.ended:
+                        self._cut_off()
+        except _MALFORMED as error:
+            raise _unreadable("an event", error) from None
+
+    def read_document(self, data: bytes) -> None:
+        """Take a whole JSON reply, from a backend that did not stream, as if it had."""
+        self._meter = None  # the wait is over, so cutting would save nothing
+        try:
+            document = decode(data)
+            if document.get("error"):
+                raise backend_error(document)
+            for event in self._events_of(document):
+                self._accept(event, None)
+            if not self.ended:
+                self._end_of_stream(announced=True)
+        except _MALFORMED as error:
+            raise _unreadable("a reply", error) from None
+
+    def connection_closed(self) -> None:
+        if not self.ended:
+            self._end_of_stream(announced=False)
+
+    def take_frames(self) -> bytes:
+        frames = b"".join(self.frames)
+        self.frames.clear()
+        return frames
+
+    def _saw_answer(self, text: str) -> None:
+        self.has_answer = True
+        if self._meter and self._meter.overran(text):
+            self.was_cut_off = True
+
+    def _saw_reasoning(self, text: str) -> None:
+        self.has_reasoning = True
+        if self._meter and self._meter.overran(text):
+            self.was_cut_off = True
+
+    def _end_of_stream(self, *, announced: bool) -> None:
+        """The stream is over without a final event. `announced` means that it said `[DONE]`."""
+        message = "The backend's reply ended before the answer was complete."
+        raise GatewayError(502, "incomplete_reply", message)
+
+    @abstractmethod
+    def document(self) -> Json:
+        """The JSON reply that the events so far amount to. Needs `reassemble`."""
+
+    @abstractmethod
+    def _accept(self, event: Json, data: bytes | None) -> None:
+        """Note what an event holds and queue its frame. `data` is its bytes, where they exist."""
+
+    @abstractmethod
+    def _cut_off(self) -> None:
+        """End the reply as the backend should have at its output limit."""
+
+    @abstractmethod
+    def _events_of(self, document: Any) -> list[Json]:
+        """The events that a whole reply would have been streamed as."""
+
+
+def _unreadable(what: str, error: Exception) -> GatewayError:
+    cause = "is not JSON" if isinstance(error, ValueError) else "does not have this API's shape"
+    return GatewayError(502, "unreadable_reply", f"The backend sent {what} that {cause}.")

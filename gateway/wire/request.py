@@ -1,0 +1,160 @@
+"""The request half of the dialect interface: what every API has, and what generating ones add.
+
+Edits never change a nested object in place. A copy is therefore cheap, and the client's own
+request stays whole for observe mode and for planning again.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, Self
+
+from gateway.errors import GatewayError, bad_field
+from gateway.policy.profiles import Api, Profile
+from gateway.wire.envelopes import openai_envelope
+from gateway.wire.jsoncodec import Json, encode
+from gateway.wire.reply import Reply
+from gateway.wire.sse import frame
+
+# Every field that some server reads as the output limit. llama.cpp lets `n_predict` override the
+# standard ones on all of its routes, so a cap has to know them all.
+LIMIT_FIELDS = (
+    "max_tokens",
+    "max_completion_tokens",
+    "max_output_tokens",
+    "max_new_tokens",
+    "n_predict",
+)
+_UNLIMITED = -1
+_POLICED_FIELDS = frozenset({"model", "messages", "input", "prompt", "stream", *LIMIT_FIELDS})
+_TYPE_NAMES = {str: "a string", bool: "true or false", list: "an array", dict: "an object"}
+
+
+def expect(value: Any, param: str, *kinds: type) -> None:
+    """Refuse a field that is present with the wrong type."""
+    if value is not None and type(value) not in kinds:
+        raise bad_field(param, "must be " + " or ".join(_TYPE_NAMES[kind] for kind in kinds))
+
+
+def expect_objects(value: Any, param: str) -> None:
+    expect(value, param, list)
+    for index, entry in enumerate(value or ()):
+        if type(entry) is not dict:
+            raise bad_field(f"{param}[{index}]", "must be an object")
+
+
+def expect_whole_number(value: Any, param: str, minimum: int) -> None:
+    whole = type(value) is int or (type(value) is float and value.is_integer())
+    if value is not None and not (whole and value >= minimum):
+        raise bad_field(param, f"must be a whole number, at least {max(minimum, 0)}")
+
+
+class Request:
+    """A JSON body on its way to a model."""
+
+    api: ClassVar[Api]
+    path: ClassVar[str]  # below the API's base URL
+    envelope = staticmethod(openai_envelope)
+
+    def __init__(self, body: Json) -> None:
+        self.body = body
+
+    def copy(self) -> Self:
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__, body=dict(self.body))
+        return twin
+
+    @property
+    def model(self) -> str | None:
+        return self.body.get("model")
+
+    @property
+    def wants_stream(self) -> bool:
+        return False
+
+    def validate(self) -> None:
+        """Check what the gateway itself reads. Everything else is the backend's to judge."""
+        for name in self.body:
+            # Servers written in Go read `Model` as `model`, which would slip past the policy.
+            if name not in _POLICED_FIELDS and name.casefold() in _POLICED_FIELDS:
+                raise bad_field(name, f"must be written as '{name.casefold()}'")
+        model = self.body.get("model")
+        expect(model, "model", str)
+        if model is not None and not (0 < len(model) <= 256 and model.isprintable()):
+            raise bad_field("model", "must be a name of 1 to 256 printable characters")
+
+    def require(self, name: str) -> Any:
+        value = self.body.get(name)
+        if value is None:
+            raise bad_field(name, "is required")
+        return value
+
+    def outgoing(self, profile: Profile, *, stream: bool) -> Json:
+        """The body as the backend gets it, but for the model's name."""
+        return dict(self.body)
+
+
+class Generation(Request, ABC):
+    """A request whose answer is produced token by token."""
+
+    lowest_limit: ClassVar[int] = 1
+
+    @property
+    def wants_stream(self) -> bool:
+        return self.body.get("stream") is True
+
+    def validate(self) -> None:
+        super().validate()
+        self.require("model")
+        expect(self.body.get("stream"), "stream", bool)
+        for name in LIMIT_FIELDS:
+            if name in self.body:
+                expect_whole_number(self.body[name], name, _UNLIMITED)
+
+    def output_limit(self) -> int | None:
+        limits = [self.body[name] for name in LIMIT_FIELDS if self.body.get(name) is not None]
+        return min((int(limit) for limit in limits if limit != _UNLIMITED), default=None)
+
+    def set_output_limit(self, tokens: int | None, profile: Profile) -> None:
+        """Leave one limit field, the one that this backend honours; with None, leave none."""
+        honoured = self._limit_fields(profile)
+        field = next((name for name in honoured if name in self.body), honoured[0])
+        for name in LIMIT_FIELDS:
+            if name != field or tokens is None:
+                self.body.pop(name, None)
+        if tokens is not None:
+            self.body[field] = tokens
+            floor = self.body.get("min_tokens")
+            if type(floor) is int and floor > tokens:  # vLLM refuses a floor above the limit
+                self.body["min_tokens"] = tokens
+
+    def should_stream(self, profile: Profile) -> bool:
+        return profile.stream and (self.wants_stream or self.can_stream())
+
+    def can_stream(self) -> bool:
+        """Whether streaming gives the same answer, so that a buffered call may be streamed."""
+        return True
+
+    def outgoing(self, profile: Profile, *, stream: bool) -> Json:
+        body = dict(self.body)
+        if stream:
+            body["stream"] = True
+        elif self.wants_stream:
+            body["stream"] = False
+            body.pop("stream_options", None)
+        return body
+
+    @classmethod
+    def error_frame(cls, error: GatewayError) -> bytes:
+        """The event that tells a streaming client of a failure."""
+        return frame(encode(cls.envelope(error)))
+
+    @abstractmethod
+    def client_texts(self) -> list[str]:
+        """All text that comes from the user or from tools."""
+
+    @abstractmethod
+    def reply(self, profile: Profile, *, reassemble: bool, limit: int | None) -> Reply:
+        """A reader for the answer, which cuts it off well past `limit` tokens per choice."""
+
+    @abstractmethod
+    def _limit_fields(self, profile: Profile) -> tuple[str, ...]:
+        """The limit fields that the backend honours on this API, the preferred one first."""

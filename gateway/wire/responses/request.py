@@ -1,0 +1,94 @@
+"""A Responses request."""
+
+from typing import Any
+
+from gateway.errors import GatewayError, bad_field
+from gateway.policy.profiles import Profile
+from gateway.wire.conversation import SYSTEM_ROLES, Conversation, Role, text_of, validate_content
+from gateway.wire.envelopes import openai_envelope
+from gateway.wire.jsoncodec import Json, encode
+from gateway.wire.reply import Reply
+from gateway.wire.request import expect, expect_objects
+from gateway.wire.responses.reply import ResponsesReply
+from gateway.wire.sse import frame
+
+_FIELDS = """
+    model input background conversation include instructions max_output_tokens max_tool_calls
+    metadata moderation parallel_tool_calls previous_response_id prompt prompt_cache_key
+    prompt_cache_options prompt_cache_retention reasoning safety_identifier service_tier store
+    stream stream_options temperature text tool_choice tools top_logprobs top_p truncation user
+"""
+
+
+class ResponsesRequest(Conversation):
+    api = "responses"
+    path = "/responses"
+    items_field = "input"
+    system_field = "instructions"
+    text_part = "input_text"
+    lowest_limit = 16
+    standard_fields = frozenset(_FIELDS.split())
+
+    @property
+    def items(self) -> list[Json]:
+        given: Any = self.body.get("input")
+        return [{"role": "user", "content": given}] if isinstance(given, str) else given or []
+
+    @property
+    def previous_response_id(self) -> str | None:
+        return self.body.get("previous_response_id")
+
+    @property
+    def continues_stored_state(self) -> bool:
+        stored = ("previous_response_id", "conversation", "prompt")
+        referred = any(item.get("type") == "item_reference" for item in self.items)
+        return referred or any(map(self.body.get, stored))
+
+    def validate(self) -> None:
+        super().validate()
+        given = self.body.get("input")
+        expect(given, "input", str, list)
+        expect(self.body.get("instructions"), "instructions", str)
+        expect(self.previous_response_id, "previous_response_id", str)
+        if isinstance(given, list):
+            expect_objects(given, "input")
+            for index, item in enumerate(given):
+                if "role" in item:
+                    validate_content(item.get("content"), f"input[{index}].content")
+        if given in (None, []) and not self.continues_stored_state:
+            raise bad_field("input", "is required")
+
+    def role_of(self, item: Json) -> Role:
+        role = item.get("role")
+        if role is None:
+            return "tool" if str(item.get("type")).endswith("_output") else "assistant"
+        if role in SYSTEM_ROLES:
+            return "system"
+        return "assistant" if role == "assistant" else "user"
+
+    def text_of_item(self, item: Json) -> str:
+        return text_of(item.get("content") if "role" in item else item.get("output"))
+
+    def effort_field(self, profile: Profile) -> str:
+        return "reasoning.effort"
+
+    def needs(self) -> set[str]:
+        # A reasoning item can only be read by the model that wrote it.
+        bound = any(item.get("type") == "reasoning" for item in self.items)
+        return super().needs() | {"other"} if bound else super().needs()
+
+    def can_stream(self) -> bool:
+        return not self.body.get("background")  # the caller wants the id now, to poll later
+
+    def reply(self, profile: Profile, *, reassemble: bool, limit: int | None) -> Reply:
+        background = bool(self.body.get("background"))
+        return ResponsesReply(profile, reassemble=reassemble, limit=limit, background=background)
+
+    @classmethod
+    def error_frame(cls, error: GatewayError) -> bytes:
+        # The API's event is flat, but the Python SDK raises only on an `error` key.
+        flat = {"type": "error", "code": error.code, "message": error.message, "param": error.param}
+        return frame(encode(flat | openai_envelope(error)), b"error")
+
+    def _limit_fields(self, profile: Profile) -> tuple[str, ...]:
+        return ("max_output_tokens",)

@@ -1,0 +1,32 @@
+"""How many tokens a text is likely to be, without a tokenizer."""
+
+import string
+
+from gateway.wire.conversation import Conversation
+from gateway.wire.jsoncodec import encode
+
+TOKENS_PER_TURN = 4  # the chat template's own
+TOKENS_PER_IMAGE = 1600  # about the most that a provider charges for one
+
+_WORD_BYTES = (string.ascii_letters + " ").encode()
+_ASCII_BYTES = bytes(range(128))
+
+
+def estimate_tokens(text: str | bytes) -> int:
+    """Prose takes a token per 4.5 letters; digits, signs and other scripts take far more."""
+    data = text.encode(errors="replace") if isinstance(text, str) else text
+    others = data.translate(None, _WORD_BYTES)
+    foreign = len(others.translate(None, _ASCII_BYTES))
+    return round((len(data) - len(others)) / 4.5 + (len(others) - foreign) * 0.7 + foreign / 3)
+
+
+def surely_within(request: Conversation, tokens: int) -> bool:
+    """Whether the prompt fits, with a margin for a small model's poorer tokenizer."""
+    texts = [turn.text for turn in request.turns()]
+    tokens -= TOKENS_PER_TURN * len(texts) + TOKENS_PER_IMAGE * request.image_count()
+    if request.tools:
+        texts.append(encode(request.tools).decode())
+    characters = sum(map(len, texts))
+    if characters <= tokens and all(map(str.isascii, texts)):
+        return True  # no token is shorter than a byte
+    return characters / 8 <= tokens and sum(map(estimate_tokens, texts)) * 1.3 <= tokens

@@ -1,0 +1,71 @@
+"""Token counts as the backend reported them. None means unknown, never zero."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gateway.wire.jsoncodec import Json
+from gateway.wire.paths import get_path
+
+
+@dataclass(slots=True)
+class Usage:
+    input: int | None = None  # the whole prompt, cached or not
+    cached: int | None = None
+    output: int | None = None  # reasoning included
+    reasoning: int | None = None
+
+
+def count_at(document: Any, path: str) -> int | None:
+    value = get_path(document, path)
+    return value if type(value) is int and 0 <= value < 2**40 else None
+
+
+def chat_usage(chunk: Json, cached_tokens_field: str) -> Usage:
+    usage = chunk["usage"]
+    cached = count_at(chunk, cached_tokens_field)
+    return Usage(
+        input=count_at(usage, "prompt_tokens"),
+        cached=count_at(usage, "prompt_tokens_details.cached_tokens") if cached is None else cached,
+        output=count_at(usage, "completion_tokens"),
+        reasoning=count_at(usage, "completion_tokens_details.reasoning_tokens"),
+    )
+
+
+def with_reasoning_counted(usage: Json) -> Json:
+    """Add thinking tokens to `completion_tokens`, for a backend that leaves them out."""
+    prompt, visible, total = (
+        count_at(usage, name) or 0
+        for name in ("prompt_tokens", "completion_tokens", "total_tokens")
+    )
+    reported = count_at(usage, "completion_tokens_details.reasoning_tokens") or 0
+    missing = reported if reported > visible else total - prompt - visible
+    if missing <= 0:
+        return usage
+    details = {**(usage.get("completion_tokens_details") or {}), "reasoning_tokens": missing}
+    return usage | {
+        "completion_tokens": visible + missing,
+        "total_tokens": prompt + visible + missing,
+        "completion_tokens_details": details,
+    }
+
+
+def responses_usage(usage: Json) -> Usage:
+    return Usage(
+        input=count_at(usage, "input_tokens"),
+        cached=count_at(usage, "input_tokens_details.cached_tokens"),
+        output=count_at(usage, "output_tokens"),
+        reasoning=count_at(usage, "output_tokens_details.reasoning_tokens"),
+    )
+
+
+def messages_usage(usage: Json) -> Usage:
+    """Anthropic's `input_tokens` leaves out what was read from or written to the cache."""
+    fresh = count_at(usage, "input_tokens")
+    cached = count_at(usage, "cache_read_input_tokens")
+    written = count_at(usage, "cache_creation_input_tokens")
+    return Usage(
+        input=None if fresh is None else fresh + (cached or 0) + (written or 0),
+        cached=cached,
+        output=count_at(usage, "output_tokens"),
+        reasoning=count_at(usage, "output_tokens_details.thinking_tokens"),
+    )

@@ -1,0 +1,57 @@
+import contextlib
+import itertools
+import os
+
+import pytest
+from hypothesis import settings as hypothesis_settings
+
+from gateway.settings import Settings
+from tests.support.backend import Backend
+from tests.support.gateway import Gateway
+from tests.support.policies import policy_text
+
+hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis_settings.load_profile("seeded")
+
+for name in list(os.environ):
+    is_setting = name.startswith("GATEWAY_") and not name.startswith("GATEWAY_TEST_")
+    if is_setting or name.lower().endswith("_proxy"):
+        del os.environ[name]
+os.environ["GATEWAY_OFFLINE"] = "1"
+
+
+@pytest.fixture
+def cleanup():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def new_backend(cleanup):
+    def start(**options):
+        backend = Backend(**options)
+        cleanup.callback(backend.stop)
+        return backend
+
+    return start
+
+
+@pytest.fixture
+def backend(new_backend):
+    return new_backend()
+
+
+@pytest.fixture
+def serve(cleanup, tmp_path, backend):
+    """Start a gateway in front of `backend`, with these levers on for team `a`."""
+    numbers = itertools.count()
+
+    def start(levers="", *, text=None, url=None, settings=None, **options):
+        path = tmp_path / f"policy-{next(numbers)}.yaml"
+        path.write_text(text or policy_text(url or backend.url, levers, **options))
+        defaults = {"policy": path, "port": 0, "data_dir": tmp_path / "data"}
+        gateway = Gateway(Settings(**defaults | (settings or {})))
+        cleanup.callback(gateway.stop)
+        return gateway
+
+    return start

@@ -1,0 +1,1 @@
+"""Real servers and scripted replies for the tests."""

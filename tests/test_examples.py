@@ -1,0 +1,80 @@
+"""The example policies and the docs stay true to the code."""
+
+import json
+import re
+from collections import defaultdict
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+
+from gateway.cli.main import main
+from gateway.policy.loader import parse_policy
+from gateway.policy.schema import PolicySpec
+from gateway.settings import Settings
+
+ROOT = Path(__file__).parent.parent
+EXAMPLES = sorted((ROOT / "policies").glob("*.yaml"))
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SCHEMA = json.loads((ROOT / "policies/policy.schema.json").read_text())
+# What a fragment in the docs may take for granted.
+SURROUNDINGS = """
+version: 1
+backends: {main: {url: "http://127.0.0.1:8080"}}
+models: {big: {}, small: {}, backup: {}}
+teams: {support: {keys: one}}
+sources: {handbook: {kind: http, url: "http://127.0.0.1:9200"}}
+"""
+
+
+def checked(text, path):
+    environ = defaultdict(
+        str, {name: f"whsec_{name.encode().hex() * 4}" for name in re.findall(r"\$\{(\w+)\}", text)}
+    )
+    jsonschema.validate(yaml.safe_load(text), SCHEMA)
+    return parse_policy(text.encode(), path, Settings(), environ)
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
+def test_an_example_is_valid_with_no_warning(path):
+    assert checked(path.read_text(), path).warnings == ()
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if "```yaml" in p.read_text()], ids=lambda p: p.name
+)
+def test_every_policy_in_the_docs_is_valid(page):
+    for block in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL):
+        fragment = yaml.safe_load(block)
+        if not fragment.keys() <= PolicySpec.model_fields.keys():
+            fragment = {"defaults": fragment}
+        whole = fragment if "version" in fragment else yaml.safe_load(SURROUNDINGS) | fragment
+        assert checked(yaml.safe_dump(whole), ROOT / "policies/example.yaml").hash
+
+
+def test_the_committed_schema_is_current_and_catches_a_misspelt_key(capsys):
+    main(["schema"])
+    assert json.loads(capsys.readouterr().out) == SCHEMA, (
+        "run: gateway schema > policies/policy.schema.json"
+    )
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(yaml.safe_load(SURROUNDINGS) | {"rules": [{"max_tokns": 1}]}, SCHEMA)
+
+
+def test_every_setting_and_policy_key_is_documented():
+    manual = "".join(page.read_text() for page in PAGES)
+    names = {f"GATEWAY_{name.upper()}" for name in Settings.model_fields}
+    names |= {
+        key for section in (SCHEMA, *SCHEMA["$defs"].values()) for key in section["properties"]
+    }
+    assert sorted(name for name in names if not re.search(rf"[`.{{ ]{name}[`:.]", manual)) == []
+
+
+def test_links_between_pages_lead_somewhere():
+    links = [
+        (page, link)
+        for page in PAGES
+        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    ]
+    assert [link for page, link in links if not (page.parent / link).exists()] == []

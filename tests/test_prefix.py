@@ -1,0 +1,194 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.policies import Planning, assistant, system, tool, user
+
+MOVE = "prefix: {move_volatile: true}"
+STABLE = "You are the assistant of a bicycle shop in Utrecht.\nAnswer only from the handbook."
+CLOCK = "Current time: 2026-03-04T09:15:00Z"
+
+
+def system_sent(planning, text, question="Hi", **fields):
+    return planning.sent(messages=[system(text), user(question)], **fields)["messages"][0][
+        "content"
+    ]
+
+
+def shuffled(value, chance):
+    if not isinstance(value, dict):
+        return value
+    keys = chance.sample(list(value), len(value))
+    return {
+        key: {n: shuffled(s, chance) for n, s in value[key].items()}
+        if key == "properties"
+        else shuffled(value[key], chance)
+        for key in keys
+    }
+
+
+@given(st.randoms())
+def test_tools_become_the_same_bytes_in_any_order_and_properties_keep_theirs(chance):
+    text = {"type": "string", "description": "d", "default": "x"}
+    tools = [
+        tool("b", reasoning=text, answer=text, properties=text, type=text),
+        tool("a"),
+        tool("c"),
+    ]
+    planning = Planning("prefix: true")
+    sent = planning.sent(tools=[shuffled(t, chance) for t in chance.sample(tools, 3)])["tools"]
+    assert json.dumps(sent) == json.dumps(planning.sent(tools=tools)["tools"])
+    assert sent == [tools[1], tools[0], tools[2]]
+    assert list(sent[1]["function"]["parameters"]["properties"]) == [
+        "reasoning",
+        "answer",
+        "properties",
+        "type",
+    ]
+
+
+def test_a_response_schema_and_literal_values_are_not_reordered():
+    literal = {"z": 1, "a": 2}
+    schema = {"type": "json_schema", "json_schema": {"schema": {"properties": literal}}}
+    sent = Planning("prefix: true").sent(
+        tools=[tool("f", x={"default": literal})], response_format=schema
+    )
+    assert json.dumps(sent).count(json.dumps(literal)) == 2
+
+
+def test_cache_markers_survive_and_still_end_the_same_prefix():
+    marker = {"cache_control": {"type": "ephemeral"}}
+    part = {"type": "text", "text": STABLE, **marker}
+    planning = Planning(MOVE, kind="openrouter")
+    sent = planning.sent(
+        messages=[system([part]), user("x")], tools=[tool("c"), tool("b") | marker, tool("a")]
+    )
+    assert sent["tools"] == [tool("b"), tool("c") | marker, tool("a")]
+    assert sent["messages"][0]["content"] == [part]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        CLOCK,
+        "The current date and time is Wednesday, March 4th, 2026 at 9:15 AM.",
+        "Today is 4 March 2026.",
+        "Today's date: 04/03/2026",
+        "Today is Wednesday, the 4th of March 2026",
+        "It is now 09:15.",
+        "**Current date (UTC):** 2026-03-04",
+        "current_datetime=2026-03-04 09:15:00.123456+01:00",
+        "<current_time>2026-03-04T09:15:00</current_time>",
+        "Timestamp: 1772615700",
+        "[2026-03-04 09:15:00]",
+        "Wed, 04 Mar 2026 09:15:00 GMT",
+        "Date: 4.3.2026",
+        "Time: 9:15pm",
+        "Heute ist 4. März 2026.",
+        "Request ID: 123e4567-e89b-42d3-a456-426614174000",
+        "request_id=req_8f3a2b",
+        "Session: 123e4567-e89b-42d3-a456-426614174000",
+        "Request #4711",
+        "Turn: 7",
+    ],
+)
+def test_known_shapes_move_at_first_sight(line):
+    assert system_sent(Planning(MOVE), f"{line}\n{STABLE}") == f"{STABLE}\n\n{line}"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "The shop was founded on 4 March 2019.",
+        "Effective date: 2024-01-01",
+        "We open at 09:00 and close at 17:30.",
+        f"```\n{CLOCK}\n```",
+        f"~~~text\n\n{CLOCK}\n~~~",
+        f"<example>\n{CLOCK}\n</example>",
+        f"Example input:\n\n{CLOCK}\nWhat day is it?\n",
+        f"## Examples\nFirst.\n\n{CLOCK}\n\n## Rules",
+        f"For example: {CLOCK}",
+        f"| {CLOCK} | open |",
+        f"> {CLOCK}",
+        f"1. {CLOCK}\n2. Greet the customer.",
+        '{\n  "timestamp": "2026-03-04T09:15:00Z",\n}',
+        "Today is 2026-03-04 and these are the offers:\n- tyres",
+        "Today is 2026-03-04.\nThat is a public holiday.",
+        "Today is 2026-03-04, so use the list below.",
+    ],
+)
+def test_a_line_stays_where_moving_it_could_change_the_meaning(text):
+    prompt = f"Be helpful.\n{text}\n{STABLE}"
+    assert system_sent(Planning(MOVE), prompt) == prompt
+
+
+def test_only_the_clocks_sentence_leaves_a_long_paragraph():
+    rest = "Answer from the handbook. " * 12 + "Be polite."
+    sent = system_sent(Planning(MOVE), f"You sell bicycles. Today is Mar. 4, 2026. {rest}")
+    assert sent == f"You sell bicycles. {rest}\n\nToday is Mar. 4, 2026."
+
+
+def test_nothing_moves_unless_the_rule_says_so():
+    assert system_sent(Planning("prefix: true"), f"{CLOCK}\n{STABLE}") == f"{CLOCK}\n{STABLE}"
+
+
+def test_operators_add_and_exclude_patterns():
+    planning = Planning("prefix: {move_volatile: true, volatile: '^Basket', keep: '^Current'}")
+    assert (
+        system_sent(planning, f"Basket of 3\n{CLOCK}\n{STABLE}")
+        == f"{CLOCK}\n{STABLE}\n\nBasket of 3"
+    )
+
+
+LINES = st.sampled_from(
+    [
+        CLOCK,
+        "Turn: 3",
+        "",
+        "```",
+        "Name: Ada",
+        "Name: Bo",
+        "Notes:",
+        "- x: 1",
+        "- x: 2",
+        STABLE,
+        "  y\r",
+    ]
+)
+
+
+@given(st.lists(st.lists(LINES, min_size=1, max_size=9), min_size=1, max_size=4), st.booleans())
+def test_no_line_is_ever_lost_repeated_or_taken_from_another_request(prompts, late):
+    planning = Planning(MOVE, big=f"late_system: {late}")
+    for lines in prompts:
+        sent = planning.sent(messages=[system("\n".join(lines)), user("Hi")])["messages"]
+        kept = [m["content"] for m in sent if m["role"] == "system"]
+        assert sorted("\n".join(kept).split()) == sorted("\n".join(lines).split())
+
+
+def test_where_a_late_system_message_is_allowed_the_history_stays_cacheable():
+    planning, history = Planning(MOVE, kind="openai"), [user("a"), assistant("b"), user("c")]
+    opening = {"role": "developer", "content": f"{CLOCK}\n{STABLE}"}
+    stable, late = opening | {"content": STABLE}, opening | {"content": CLOCK}
+    assert planning.sent(messages=[opening, *history])["messages"] == [
+        stable,
+        *history[:2],
+        late,
+        history[2],
+    ]
+    loop = [*history, assistant(None), {"role": "tool", "tool_call_id": "1", "content": "r"}]
+    assert planning.sent(messages=[opening, *loop])["messages"] == [stable, *loop, late]
+
+
+def test_the_other_apis():
+    planning, text = Planning(MOVE, big="late_system: true"), f"{CLOCK}\n{STABLE}"
+    responses = planning.sent("/v1/responses", instructions=text)
+    assert (responses["instructions"], responses["input"]) == (
+        STABLE,
+        [system(CLOCK), user("Hello")],
+    )
+    marked = {"type": "text", "text": STABLE, "cache_control": {"type": "ephemeral"}}
+    clock = {"type": "text", "text": CLOCK}
+    assert planning.sent("/v1/messages", system=[clock, marked])["system"] == [marked, clock]
