@@ -10,6 +10,7 @@ from gateway.downstream.body import ClientLeftError
 from gateway.downstream.client import Client
 from gateway.errors import GatewayError
 from gateway.levers.moderation import BLOCKED
+from gateway.levers.plan import Plan
 from gateway.policy.compiled import Policy
 from gateway.timing.generation import time_call, time_decoding
 from gateway.timing.headers import Headers, timing_comment, timing_headers
@@ -35,6 +36,8 @@ class Exchange:
         self.timeline = Timeline(self.record)
         self.team = ""
         self.forwarded: dict[str, str] = {}  # headers for whatever is called on its behalf
+        self.request: Request | None = None  # as the client sent it
+        self.plan: Plan[Request] | None = None
         self.call: Call | None = None
         self.attempt: Attempt | None = None
         self._helpers: list[asyncio.Task[None]] = []

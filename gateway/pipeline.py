@@ -11,6 +11,7 @@ from gateway.downstream.client import Client, api_key_in
 from gateway.errors import GatewayError, bad_field
 from gateway.exchange import Exchange
 from gateway.levers.plan import Plan
+from gateway.observers import Observer
 from gateway.ownership import Owner, Owners
 from gateway.planning import Planner
 from gateway.policy.addresses import Address
@@ -43,7 +44,8 @@ class Pipeline:
         self._policy = policy
         self._pool = pool
         self._books = books
-        self._planner = Planner()
+        self.observers: list[Observer] = []
+        self.planner = Planner()
         self._services = Services(PoolTransport(pool))
         self._replicas = Replicas()
         self._owners = Owners(books)
@@ -77,10 +79,14 @@ class Pipeline:
         try:
             try:
                 self._authenticate(exchange)
+                for observer in self.observers:
+                    observer.began(exchange)
                 await work(exchange)
             except (Exception, asyncio.CancelledError) as error:
                 await exchange.fail(error)
             finally:
+                for observer in self.observers:
+                    observer.finished(exchange)
                 self._books.add_record(exchange.record)
             if exchange.attempt:
                 await exchange.attempt.release()
@@ -115,6 +121,7 @@ class Pipeline:
         started = now()
         request = exchange.dialect(decode_request(body, settings.max_json_depth))
         request.validate()
+        exchange.request = request
         exchange.record.asked_model = request.model
         exchange.record.streamed = request.wants_stream
         client.watch(
@@ -135,9 +142,16 @@ class Pipeline:
             )
             model, replica = _continue_at(owner, model, policy)
         started = now()
-        plan = self._planner.plan(
-            policy, exchange.team, rule.levers, model, request, exchange.timeline
+        plan = self.planner.plan(
+            policy,
+            exchange.team,
+            rule.levers,
+            model,
+            request,
+            exchange.timeline,
+            exchange.client.headers,
         )
+        exchange.plan = plan
         if model is not asked:
             plan.decide("route", model.name, "the conversation is stored where this model began it")
         record.model = plan.model.name or None
@@ -165,7 +179,8 @@ class Pipeline:
             self._settings,
             limit=plan.limit,
             limit_is_ours=plan.limit_is_ours,
-            reassemble=not streamed,
+            buffered=not streamed,
+            keep_answer=any([observer.wants_answer(exchange) for observer in self.observers]),  # noqa: C419 (each is asked)
         )
         exchange.use(call, attempt)
         await attempt.begin()

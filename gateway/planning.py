@@ -1,5 +1,6 @@
 """Deciding what to send, and to which model. No I/O, so `gateway explain` runs this very code."""
 
+from collections.abc import Mapping
 from typing import cast
 
 from gateway.errors import GatewayError
@@ -8,7 +9,7 @@ from gateway.levers.effort import apply_effort
 from gateway.levers.fit import serves
 from gateway.levers.plan import Plan
 from gateway.levers.prefix.lever import PrefixLever
-from gateway.levers.route import apply_route
+from gateway.levers.route import Router
 from gateway.policy.compiled import Model, Policy
 from gateway.policy.levers import Levers
 from gateway.timing.timeline import Timeline, now
@@ -25,6 +26,7 @@ class Planner:
     """Holds what levers remember between requests."""
 
     def __init__(self) -> None:
+        self.router = Router()
         self.prefix = PrefixLever()
 
     def plan(
@@ -35,15 +37,32 @@ class Planner:
         model: Model,
         request: Request,
         timeline: Timeline,
+        headers: Mapping[bytes, bytes] | None = None,
     ) -> Plan[Request]:
         """Plan a copy of `request`. The record gets each decision as it is made."""
         record = timeline.record
         _check_api(model, request)
-        plan = Plan(policy, team, levers, model, request.copy(), record.levers, record.reasons)
+        plan = Plan(
+            policy,
+            team,
+            levers,
+            model,
+            request.copy(),
+            record.levers,
+            record.reasons,
+            headers or {},
+        )
         if levers.mode == "observe":
             plan.decide("mode", "observe", "levers are recorded and change nothing")
             plan.rehearsal = Plan(
-                policy, team, levers, model, request.copy(), record.observed, record.reasons
+                policy,
+                team,
+                levers,
+                model,
+                request.copy(),
+                record.observed,
+                record.reasons,
+                plan.headers,
             )
             try:
                 self._apply_levers(plan.rehearsal, timeline)
@@ -61,7 +80,7 @@ class Planner:
             _require_stream(plan)
         if chat and levers.route:
             started = now()
-            apply_route(chat)
+            self.router.apply(chat)
             timeline.stage("route", started)
         _address_to_model(plan)
         if chat:

@@ -16,7 +16,13 @@ REQUIREMENTS = {"litellm": "litellm[proxy]==1.108.22", "vllm-router": "vllm-rout
 # With these, LiteLLM reads the tables that it ships instead of fetching them.
 LITELLM_OFFLINE = {
     f"LITELLM_LOCAL_{name}": "True"
-    for name in "MODEL_COST_MAP ANTHROPIC_BETA_HEADERS BLOG_POSTS POLICY_TEMPLATES".split()
+    for name in (
+        "ANTHROPIC_BETA_HEADERS",
+        "AUTOROUTER_PRESETS",
+        "BLOG_POSTS",
+        "MODEL_COST_MAP",
+        "POLICY_TEMPLATES",
+    )
 }
 
 

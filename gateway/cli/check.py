@@ -2,10 +2,16 @@
 
 import argparse
 import sys
+from pathlib import Path
 
 from gateway.policy.loader import load_policy
 from gateway.policy.problems import PolicyError
 from gateway.settings import Settings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", type=Path, nargs="+", metavar="FILE")
+    parser.add_argument("--strict", action="store_true", help="fail on warnings too")
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:

@@ -6,7 +6,7 @@ import sys
 
 import uvicorn
 
-from gateway.cli.serve import open_port
+from gateway.cli.serve import add_listening_arguments, open_port
 from gateway.lab.demo import demo_policy, demo_simulator, send_sample_traffic
 from gateway.policy.live import LivePolicy
 from gateway.server.app import create_app
@@ -27,6 +27,10 @@ See where each team's time goes:
   {command} report --demo
 
 Press Ctrl-C to stop."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_listening_arguments(parser)
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> None:

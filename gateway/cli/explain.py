@@ -21,6 +21,14 @@ from gateway.wire.request import Generation
 _GENERATIONS = {d.api: d for d in DIALECTS.values() if issubclass(d, Generation)}
 
 
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("request", metavar="REQUEST.json", help="a request body; - for stdin")
+    parser.add_argument("--policy", type=Path, metavar="FILE")
+    parser.add_argument("--team", help="default: the first team with a rule for this request")
+    parser.add_argument("--api", choices=list(_GENERATIONS), help="default: told from the body")
+    parser.add_argument("--format", choices=["text", "json"], default="text")
+
+
 def run(arguments: argparse.Namespace, settings: Settings) -> None:
     if settings.policy is None:
         raise CommandError("give --policy FILE, or set GATEWAY_POLICY")

@@ -5,10 +5,18 @@ import json
 
 from rich.console import Console
 
+from gateway.cli.arguments import duration_argument
 from gateway.reports.formats import as_csv, as_html, print_table
 from gateway.reports.summary import build_report
 from gateway.settings import Settings
 from gateway.store.sqlite import SqliteStore
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--since", type=duration_argument, default="1h", metavar="1h")
+    parser.add_argument("--team")
+    parser.add_argument("--format", choices=["table", "json", "csv", "html"], default="table")
+    parser.add_argument("--demo", action="store_true", help="read the demo's simulated records")
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> None:

@@ -4,6 +4,7 @@ import argparse
 import logging
 import socket
 import ssl
+from pathlib import Path
 
 from gateway.cli.failure import CommandError
 from gateway.policy.live import LivePolicy
@@ -12,6 +13,21 @@ from gateway.settings import Settings
 from gateway.upstream.network import tls_context
 
 log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--policy", type=Path, metavar="FILE")
+    parser.add_argument("--upstream", metavar="URL", help="its key is GATEWAY_UPSTREAM_KEY")
+    parser.add_argument("--workers", type=int, metavar="N")
+    add_listening_arguments(parser)
+
+
+def add_listening_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--host", help="default 127.0.0.1")
+    parser.add_argument("--port", type=int, help="default 8000")
+    parser.add_argument(
+        "--allow-open", action="store_const", const=True, help="listen beyond loopback with no keys"
+    )
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> None:

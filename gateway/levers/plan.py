@@ -1,5 +1,6 @@
 """What the levers work on: one request's model, its edited body, and what was decided and why."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -21,6 +22,7 @@ class Plan(Generic[R]):
     request: R
     tags: dict[str, str] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)
+    headers: Mapping[bytes, bytes] = field(default_factory=dict)  # the client's
     limit: int | None = None  # the output limit that the gateway checks
     limit_is_ours: bool = False  # the client sent none
     rehearsal: "Plan[Request] | None" = None  # in observe mode, the plan that was not carried out

@@ -10,23 +10,24 @@ _TOKENS_PER_PASSAGE = 500
 _LONGEST_HISTORY = 40
 
 
-def apply_route(plan: Plan[Conversation]) -> None:
-    route = plan.levers.route
-    if route is None or route.simple is None or route.simple == plan.model.name:
-        return
-    request, small = plan.request, plan.policy.models[route.simple]
-    if doubt := _doubt(request):
-        plan.decide("route", None, doubt)
-        return
-    added = answer_tokens(request, plan.levers.max_tokens)
-    if plan.levers.retrieval:
-        added += plan.levers.retrieval.top_k * _TOKENS_PER_PASSAGE
-    if why_not := obstacle(request, plan.model, small, added):
-        plan.decide("route", None, f"the question is simple, but '{small.name}' {why_not}")
-        return
-    refit(request, plan.model, small)
-    plan.model = small
-    plan.decide("route", small.name, "the question is short and plain")
+class Router:
+    def apply(self, plan: Plan[Conversation]) -> None:
+        route = plan.levers.route
+        if route is None or route.simple is None or route.simple == plan.model.name:
+            return
+        request, small = plan.request, plan.policy.models[route.simple]
+        if doubt := _doubt(request):
+            plan.decide("route", None, doubt)
+            return
+        added = answer_tokens(request, plan.levers.max_tokens)
+        if plan.levers.retrieval:
+            added += plan.levers.retrieval.top_k * _TOKENS_PER_PASSAGE
+        if why_not := obstacle(request, plan.model, small, added):
+            plan.decide("route", None, f"the question is simple, but '{small.name}' {why_not}")
+            return
+        refit(request, plan.model, small)
+        plan.model = small
+        plan.decide("route", small.name, "the question is short and plain")
 
 
 def _doubt(request: Conversation) -> str | None:

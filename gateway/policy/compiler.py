@@ -107,8 +107,8 @@ class _Compiler:
 
     def _check_references(self, at: Location, levers: Levers) -> None:
         spec = self._spec
-        if levers.route:
-            self._refer((*at, "route", "simple"), "model", levers.route.simple, spec.models)
+        for key, name in levers.route.named_models() if levers.route else ():
+            self._refer((*at, "route", key), "model", name, spec.models)
         if levers.moderation:
             backend = levers.moderation.backend
             self._refer((*at, "moderation", "backend"), "backend", backend, spec.backends)
@@ -118,7 +118,9 @@ class _Compiler:
             self._refer((*at, "fallback"), "model", name, spec.models)
 
     def _check_complete(self, at: Location, levers: Levers) -> None:
-        for lever, key in (("route", "simple"), ("moderation", "backend"), ("retrieval", "source")):
+        if levers.route and (fault := levers.route.fault()):
+            self._error((*at, "route"), fault)
+        for lever, key in (("moderation", "backend"), ("retrieval", "source")):
             if (section := getattr(levers, lever)) and not getattr(section, key):
                 self._error((*at, lever), f"needs '{key}'")
 

@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, WithJsonSchema
 
 from gateway.policy.profiles import Effort
+from gateway.policy.routing import Route
 from gateway.policy.values import (
     Count,
     Duration,
@@ -34,11 +35,6 @@ def _brevity(value: object) -> object:
 def _hedge_delay(value: object) -> float | str:
     word = str(value).strip().lower()
     return word if word in ("p50", "p90", "p95", "p99") else parse_duration(value)
-
-
-class Route(Section):
-    simple: Name | None = None
-    """The model that answers simple requests."""
 
 
 class Prefix(Section):

@@ -1,6 +1,7 @@
 """Pydantic's errors in the words of someone editing a YAML file. No value is ever quoted."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -25,7 +26,9 @@ _MESSAGES = {
 
 def validate(document: Document) -> PolicySpec:
     try:
-        return PolicySpec.model_validate(document.data)
+        return PolicySpec.model_validate(
+            document.data, context={"folder": Path(document.file).parent.absolute()}
+        )
     except ValidationError as failure:
         errors = failure.errors()
     # A misspelt key would also be reported as the missing key that it was meant to be.

@@ -1,7 +1,9 @@
 """The kinds of value that a policy holds, each read as leniently as it can be without guessing."""
 
+import os
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
@@ -10,7 +12,10 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainSerializer,
+    PlainValidator,
     SecretStr,
+    ValidationInfo,
     WithJsonSchema,
     model_validator,
 )
@@ -134,6 +139,13 @@ def _compiles(pattern: str) -> str:
     return pattern
 
 
+def _beside_the_policy(value: object, info: ValidationInfo) -> Path:
+    if not (isinstance(value, str) and value.isprintable() and value):
+        raise ValueError("should be a path")
+    folder: Path = (info.context or {}).get("folder", Path())
+    return folder / os.path.expanduser(value)  # noqa: PTH111 (Path's version raises on ~nobody)
+
+
 class _SchemaAlso:
     """Tells editors of a second form that a validator accepts."""
 
@@ -157,6 +169,13 @@ Name = Annotated[str, Field(min_length=1, max_length=256)]
 Pattern = Annotated[str, Field(min_length=1), AfterValidator(_compiles)]
 Count = Annotated[int, Field(ge=1, le=2**40), BeforeValidator(_ungrouped)]
 Secret = Annotated[SecretStr, AfterValidator(_fits_header), WithJsonSchema({"type": "string"})]
+# Relative to the policy file. Only its name counts towards the policy's hash.
+LocalPath = Annotated[
+    Path,
+    PlainValidator(_beside_the_policy),
+    PlainSerializer(lambda path: path.name),
+    WithJsonSchema({"type": "string"}),
+]
 FreeForm = Annotated[Named[Any], AfterValidator(_typed)]
 Duration = Annotated[
     float,

@@ -12,7 +12,9 @@ from gateway.downstream.client import api_key_in
 from gateway.pipeline import Pipeline
 from gateway.policy.compiled import Caller
 from gateway.policy.live import LivePolicy
+from gateway.server.telemetry import telemetry
 from gateway.settings import Settings
+from gateway.shadow import shadowing
 from gateway.store.bookkeeper import Bookkeeper
 from gateway.store.sqlite import SqliteStore
 from gateway.upstream.pool import Pool
@@ -34,7 +36,8 @@ async def running(settings: Settings, policy: LivePolicy) -> AsyncIterator[Runti
     pipeline = Pipeline(settings, policy, pool, books)
     chores = [asyncio.create_task(chore) for chore in (policy.follow_file(), books.run())]
     try:
-        yield Runtime(settings, policy, pool, books, pipeline)
+        async with telemetry(settings, books, pipeline), shadowing(settings, pool, pipeline):
+            yield Runtime(settings, policy, pool, books, pipeline)
     finally:
         for chore in chores:
             chore.cancel()

@@ -50,6 +50,21 @@ class Record(msgspec.Struct, omit_defaults=True):
     reasoning_tokens: int | None = None
     decode_tps: float | None = None
 
+    prompt_cache: Literal["cold", "warm", "unknown"] | None = None
+    miss_cause: str | None = None  # one of `levers.prefix.diagnosis.CAUSES`
+    miss_line: int | None = None  # of the system prompt, where that is what changed
+    replayed: bool = False  # answered from the response cache, so it says nothing of a model
+
+    passages: list[str] = []  # ids
+    prefetches_used: list[str] = []  # request ids of the prefetches whose work this one reused
+
+    priority: Literal["interactive", "batch"] = "interactive"
+    attempts: int = 1  # calls to a model, counting failovers and hedges
+    hedged: bool = False
+    degraded: list[str] = []  # the steps taken to hold the budget
+    budget_ms: float | None = None  # for TTFT
+    budget_met: bool | None = None
+
 
 def new_record(now: float, route: str, policy_hash: str) -> Record:
     # Ids sort by time, so that the store's index only ever grows at its end.

@@ -25,12 +25,16 @@ class Attempt:
         *,
         limit: int | None,
         limit_is_ours: bool,
-        reassemble: bool,
+        buffered: bool,
+        keep_answer: bool = False,
     ) -> None:
         self.call = call
-        self.reply = request.reply(call.model.profile, reassemble=reassemble, limit=limit)
+        self.reply = request.reply(
+            call.model.profile, reassemble=buffered or keep_answer, limit=limit
+        )
         self.whole_reply: bytes | None = None  # from a backend that did not stream
         self.own_s = 0.0
+        self._buffered = buffered
         self._request = request
         self._limit_is_ours = limit_is_ours
         self._max_reply_size = settings.max_reply_size
@@ -138,8 +142,9 @@ class Attempt:
             return  # relayed, not held
         # A stream is far larger than what it amounts to, so that is measured now and then.
         self._unmeasured += received
-        if reply.reassemble:
+        if self._buffered:
             reply.frames.clear()
+        if reply.reassemble:
             if self._unmeasured > self._max_reply_size // 4:
                 self._unmeasured = 0
                 if len(encode(reply.document())) > self._max_reply_size:
