@@ -1,4 +1,4 @@
-"""A simulated OpenAI-compatible backend, with a moderation endpoint and a search source."""
+"""A simulated OpenAI-compatible backend, with moderation, search and rerank beside it."""
 
 import asyncio
 import contextlib
@@ -27,6 +27,7 @@ class Simulator:
         *,
         moderation_ms: float = 0,
         search_ms: float = 0,
+        rerank_ms: float = 0,
         seed: int = 0,
     ) -> None:
         """Each name is a model. The one called `*`, if any, answers to every other name."""
@@ -34,6 +35,7 @@ class Simulator:
         self.models = {n: SimulatedModel(n, b, self._chance) for n, b in behaviours.items()}
         self.moderation_ms = moderation_ms
         self.search_ms = search_ms
+        self.rerank_ms = rerank_ms
 
     @contextlib.asynccontextmanager
     async def serving(self, port: int = 0) -> AsyncIterator[str]:
@@ -41,6 +43,7 @@ class Simulator:
         app = web.Application(client_max_size=64 * MB)
         app.router.add_post("/v1/chat/completions", self._chat)
         app.router.add_post("/v1/moderations", self._moderations)
+        app.router.add_post("/v1/rerank", self._rerank)
         app.router.add_post("/search", self._search)
         app.router.add_get("/v1/models", self._list_models)
         app.router.add_get("/health", self._list_models)
@@ -117,6 +120,13 @@ class Simulator:
             }
             for n in range(1, min(asked["top_k"], 100) + 1)
         ]
+        return web.json_response({"results": results})
+
+    async def _rerank(self, http: web.Request) -> web.Response:
+        """Keeps the order that it is given."""
+        documents = (await http.json())["documents"]
+        await asyncio.sleep(self.rerank_ms / 1000)
+        results = [{"index": n, "relevance_score": 1 / (n + 1)} for n in range(len(documents))]
         return web.json_response({"results": results})
 
     async def _list_models(self, http: web.Request) -> web.Response:
