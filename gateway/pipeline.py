@@ -1,71 +1,151 @@
 """The request path, top to bottom: admit, plan, prepare, call, relay, record."""
 
 import asyncio
-import contextlib
 from collections.abc import Awaitable, Callable
-from typing import cast
 from urllib.parse import quote
 
-from gateway.downstream.body import read_body
-from gateway.downstream.client import Client, api_key_in
-from gateway.errors import GatewayError, bad_field
+from gateway.downstream.client import Client
+from gateway.errors import NO_RETRY, GatewayError
 from gateway.exchange import Exchange
-from gateway.levers.plan import Plan
+from gateway.jobs.desk import JobDesk, prefers_async
 from gateway.observers import Observer
-from gateway.ownership import Owner, Owners
-from gateway.planning import Planner
-from gateway.policy.addresses import Address
-from gateway.policy.compiled import Model, Policy
+from gateway.phases.admission import Admission
+from gateway.phases.budget import BUDGET_HEADER, BudgetKeeper
+from gateway.phases.dispatch import Dispatch
+from gateway.phases.forwarding import forward, forward_to_owner
+from gateway.phases.ownership import Owners
+from gateway.phases.prefetch import Prefetcher
+from gateway.phases.preparation import Preparation
+from gateway.phases.relay import relay_document, relay_stream
+from gateway.phases.replay import ResponseCache
+from gateway.planning import Planner, model_for
+from gateway.policy.levers import Levers
 from gateway.policy.live import LivePolicy
-from gateway.preparation import prepare
-from gateway.relay import relay_document, relay_stream, relay_unread
 from gateway.settings import Settings
 from gateway.store.bookkeeper import Bookkeeper
-from gateway.timing.record import new_record
-from gateway.timing.timeline import Timeline, now
+from gateway.timing.timeline import now
 from gateway.upstream.attempt import Attempt
-from gateway.upstream.call import Call, forwarded_headers
+from gateway.upstream.fleet import Fleet
 from gateway.upstream.pool import Pool
-from gateway.upstream.replicas import Replicas
 from gateway.upstream.services import PoolTransport, Services
-from gateway.upstream.via import extend_via
-from gateway.wire.jsoncodec import decode_request, encode
+from gateway.wire.chat.request import ChatRequest
+from gateway.wire.conversation import Conversation
 from gateway.wire.request import Generation, Request
 from gateway.wire.responses.request import ResponsesRequest
 
-_PLAIN_STAGES = {"embeddings": "embed", "moderations": "moderation", "messages": "tokenize"}
+_PREFETCH = "/gateway/prefetch"
 
 
 class Pipeline:
     def __init__(
         self, settings: Settings, policy: LivePolicy, pool: Pool, books: Bookkeeper
     ) -> None:
+        self.observers: list[Observer] = []
+        self.services = Services(PoolTransport(pool))
+        self.fleet = Fleet(settings, pool)
+        self.planner = Planner()
+        self.preparation = Preparation(self.services, books)
+        self.budgets = BudgetKeeper(self.fleet, self.planner)
+        self.jobs = JobDesk(settings)
         self._settings = settings
         self._policy = policy
-        self._pool = pool
         self._books = books
-        self.observers: list[Observer] = []
-        self.planner = Planner()
-        self._services = Services(PoolTransport(pool))
-        self._replicas = Replicas()
+        self._admission = Admission(settings)
         self._owners = Owners(books)
+        self._cache = ResponseCache(settings.cache_size, now)
+        self._prefetcher = Prefetcher(self.fleet, self.planner, self.preparation)
 
     async def handle(self, client: Client, dialect: type[Request]) -> None:
         """Answer a request to a model."""
         await self._run(client, dialect, f"/v1{dialect.path}", self._answer)
 
-    async def handle_stored_response(self, client: Client, response_id: str, action: str) -> None:
-        async def forward(exchange: Exchange) -> None:
-            owner = await self._owners.find(exchange.team, response_id)
-            model, replica = owner.locate(exchange.policy)
-            client.watch(self._settings.hold_headers, None)
-            exchange.use(call := Call(self._pool, model, replica, exchange.forwarded))
-            query = quote(client.scope["query_string"], safe="=&%+[],")
-            path = f"/responses/{quote(response_id, safe='')}{action}"
-            await call.open(client.scope["method"], path, query=query)
-            await relay_unread(exchange, call, self._settings.max_reply_size)
+    async def _answer(self, exchange: Exchange) -> None:
+        request = await self._admission.read(exchange)
+        levers = await self._plan(exchange, request)
+        if levers.jobs and isinstance(request, Generation) and prefers_async(exchange):
+            await self.jobs.accept(exchange)
+            return
+        self._admission.apply_limits(exchange)
+        work = (
+            self._generate(exchange, levers)
+            if isinstance(request, Generation)
+            else forward(exchange, self.fleet)
+        )
+        await (_within(levers.timeout, exchange, work) if levers.timeout else work)
 
-        await self._run(client, ResponsesRequest, f"/v1/responses/{{id}}{action}", forward)
+    async def _plan(self, exchange: Exchange, request: Request) -> Levers:
+        """Give the exchange its plan, and return the levers in force."""
+        policy, record = exchange.policy, exchange.record
+        model = asked = model_for(policy, request)
+        rule = policy.rule_for(exchange.team, asked)
+        record.rule, record.model = rule.name, asked.name or None
+        if isinstance(request, ResponsesRequest) and request.previous_response_id:
+            model = await self._owners.continue_at(exchange, request.previous_response_id, asked)
+        if rule.levers.trim and isinstance(request, Conversation):
+            await self.planner.trim.work_ahead(request, rule.levers.trim)
+        started = now()
+        headers = exchange.client.headers
+        levers = rule.levers
+        if levers.stream and _nobody_is_watching(exchange, levers):
+            levers = levers.model_copy(update={"stream": None})
+        plan = self.planner.plan(
+            policy, exchange.team, levers, model, request, exchange.timeline, headers
+        )
+        if model is not asked:
+            plan.decide("route", model.name, "the conversation is stored where this model began it")
+        exchange.adopt(plan)
+        exchange.timeline.worked(started)
+        return plan.levers
+
+    async def _generate(self, exchange: Exchange, levers: Levers) -> None:
+        assert exchange.plan
+        preparation, rehearsal = self.preparation, exchange.plan.rehearsal
+        if levers.cache and await self._cache.answer(
+            exchange, levers.cache.ttl, lambda: preparation.moderate(exchange)
+        ):
+            return
+        if (
+            rehearsal.levers if rehearsal else levers
+        ).budget or BUDGET_HEADER in exchange.client.headers:
+            self.budgets.hold(exchange)
+        if rehearsal:
+            exchange.alongside(preparation.rehearse(exchange, rehearsal))
+        for observer in self.observers:
+            exchange.keeps_answer |= observer.wants_answer(exchange)
+
+        if _may_speculate(exchange, levers):
+            attempt = await preparation.beside_moderation(
+                exchange, self._retrieve_and_call(exchange)
+            )
+        else:
+            await preparation.beside_moderation(exchange, preparation.retrieve(exchange))
+            attempt = await Dispatch(self.fleet, self.planner, exchange).run()
+        if attempt.reply.id:
+            self._owners.remember(exchange, attempt.reply.id)
+
+        relay = relay_stream if exchange.record.streamed else relay_document
+        await relay(exchange, attempt, preparation.screen(exchange, attempt.reply))
+
+    async def _retrieve_and_call(self, exchange: Exchange) -> Attempt:
+        await self.preparation.retrieve(exchange)
+        return await Dispatch(self.fleet, self.planner, exchange).run()
+
+    async def handle_prefetch(self, client: Client) -> None:
+        async def prefetch(exchange: Exchange) -> None:
+            await self._plan(exchange, await self._admission.read(exchange, will_stream=False))
+            await self._prefetcher.handle(exchange)
+
+        await self._run(client, ChatRequest, _PREFETCH, prefetch)
+
+    async def handle_stored_response(self, client: Client, response_id: str, action: str) -> None:
+        async def look_up(exchange: Exchange) -> None:
+            owner = await self._owners.find(exchange.team, response_id)
+            client.watch(self._settings.hold_headers, None)
+            await forward_to_owner(
+                exchange, self.fleet, owner, f"/responses/{quote(response_id, safe='')}{action}"
+            )
+
+        await self._run(client, ResponsesRequest, f"/v1/responses/{{id}}{action}", look_up)
 
     async def _run(
         self,
@@ -78,7 +158,7 @@ class Pipeline:
         exchange = Exchange(client, dialect, self._policy.current, route)
         try:
             try:
-                self._authenticate(exchange)
+                self._admission.authenticate(exchange)
                 for observer in self.observers:
                     observer.began(exchange)
                 await work(exchange)
@@ -93,135 +173,24 @@ class Pipeline:
         finally:
             exchange.close()
 
-    async def _answer(self, exchange: Exchange) -> None:
-        request = await self._admit(exchange)
-        plan, replica = await self._plan(exchange, request)
-        if not isinstance(plan.request, Generation):
-            await self._forward(exchange, plan, replica)
-            return
-        generation = cast("Plan[Generation]", plan)
-        await self._prepare(exchange, generation)
-        attempt = await self._call(exchange, generation, replica, request.wants_stream)
-        await (relay_stream if request.wants_stream else relay_document)(exchange, attempt)
 
-    def _authenticate(self, exchange: Exchange) -> None:
-        headers, timeline = exchange.client.headers, exchange.timeline
-        via = extend_via(headers.get(b"via"), self._settings.instance)
-        exchange.forwarded = forwarded_headers(headers, via)
-        team = exchange.policy.identify(api_key_in(headers)).team
-        if team is None:
-            message = "An admin key only reads reports. Use a team's key to call a model."
-            raise GatewayError(403, "team_key_required", message)
-        exchange.team = exchange.record.team = team
-        timeline.own_s += timeline.stage("auth", timeline.arrived) - timeline.arrived
-
-    async def _admit(self, exchange: Exchange) -> Request:
-        client, settings = exchange.client, self._settings
-        body = await read_body(client.receive, client.headers, settings)
-        started = now()
-        request = exchange.dialect(decode_request(body, settings.max_json_depth))
-        request.validate()
-        exchange.request = request
-        exchange.record.asked_model = request.model
-        exchange.record.streamed = request.wants_stream
-        client.watch(
-            settings.hold_headers, exchange.stream_headers if request.wants_stream else None
-        )
-        exchange.timeline.worked(started)
-        return request
-
-    async def _plan(self, exchange: Exchange, request: Request) -> tuple[Plan[Request], Address]:
-        policy, record = exchange.policy, exchange.record
-        model = asked = _model_for(policy, request)
-        rule = policy.rule_for(exchange.team, model)
-        record.rule, record.model = rule.name, model.name or None
-        replica = None
-        if isinstance(request, ResponsesRequest) and request.previous_response_id:
-            owner = await self._owners.find(
-                exchange.team, request.previous_response_id, "previous_response_id"
-            )
-            model, replica = _continue_at(owner, model, policy)
-        started = now()
-        plan = self.planner.plan(
-            policy,
-            exchange.team,
-            rule.levers,
-            model,
-            request,
-            exchange.timeline,
-            exchange.client.headers,
-        )
-        exchange.plan = plan
-        if model is not asked:
-            plan.decide("route", model.name, "the conversation is stored where this model began it")
-        record.model = plan.model.name or None
-        exchange.timeline.worked(started)
-        return plan, replica or self._replicas.choose(plan.model.backend)
-
-    async def _prepare(self, exchange: Exchange, plan: Plan[Generation]) -> None:
-        if plan.levers.moderation or plan.levers.retrieval:
-            await prepare(plan, self._services, exchange.forwarded, exchange.timeline)
-        elif plan.rehearsal:
-            exchange.alongside(self._rehearse(exchange, cast("Plan[Generation]", plan.rehearsal)))
-
-    async def _rehearse(self, exchange: Exchange, plan: Plan[Generation]) -> None:
-        """In observe mode nothing waits for moderation or retrieval, so they take no stage."""
-        with contextlib.suppress(GatewayError):
-            await prepare(plan, self._services, exchange.forwarded, Timeline(new_record(0, "", "")))
-
-    async def _call(
-        self, exchange: Exchange, plan: Plan[Generation], replica: Address, streamed: bool
-    ) -> Attempt:
-        call = Call(self._pool, plan.model, replica, exchange.forwarded)
-        attempt = Attempt(
-            call,
-            plan.request,
-            self._settings,
-            limit=plan.limit,
-            limit_is_ours=plan.limit_is_ours,
-            buffered=not streamed,
-            keep_answer=any([observer.wants_answer(exchange) for observer in self.observers]),  # noqa: C419 (each is asked)
-        )
-        exchange.use(call, attempt)
-        await attempt.begin()
-        if attempt.reply.id:
-            asked = _model_for(exchange.policy, plan.request).name
-            owner = Owner(
-                exchange.team, asked, plan.model.name, plan.model.backend.name, str(replica)
-            )
-            self._owners.remember(attempt.reply.id, owner)
-        return attempt
-
-    async def _forward(self, exchange: Exchange, plan: Plan[Request], replica: Address) -> None:
-        request, model = plan.request, plan.model
-        body = request.body | {"model": model.backend_name} if model.name else request.body
-        exchange.use(call := Call(self._pool, model, replica, exchange.forwarded))
-        started = now()
-        try:
-            await call.open("POST", request.path, encode(body))
-            reply = await call.read_whole(self._settings.max_reply_size)
-        finally:
-            exchange.timeline.stage(_PLAIN_STAGES[request.api], started)
-        await exchange.answer_json(call.status, reply)
+def _nobody_is_watching(exchange: Exchange, levers: Levers) -> bool:
+    """A job or a prefetch has no use for a stream, whatever the rule requires."""
+    is_job = exchange.client.job_of or (levers.jobs and prefers_async(exchange))
+    return bool(is_job) or exchange.record.route == _PREFETCH
 
 
-def _model_for(policy: Policy, request: Request) -> Model:
-    if request.model is not None:
-        return policy.model(request.model)
-    # Only /v1/moderations may name no model.
-    backends = (policy.default_backend, *policy.backends.values())
-    models = (policy.unlisted_model(backend) for backend in backends if backend)
-    if model := next((model for model in models if request.api in model.profile.apis), None):
-        return model
-    raise GatewayError(400, "unsupported_api", f"No backend offers /v1{request.path}.")
+def _may_speculate(exchange: Exchange, levers: Levers) -> bool:
+    """What a provider has done with a flagged request cannot be cancelled."""
+    is_speculative = levers.moderation is not None and levers.moderation.mode == "speculative"
+    return is_speculative and not (exchange.plan and exchange.plan.request.has_side_effects)
 
 
-def _continue_at(owner: Owner, asked: Model, policy: Policy) -> tuple[Model, Address]:
-    """A stored conversation goes on where it is stored, even if a lever sent it there."""
-    model, replica = owner.locate(policy)
-    if asked.backend is model.backend:
-        return asked, replica
-    if asked.name == owner.asked_model:
-        return model, replica
-    problem = f"is held by backend '{owner.backend}', which does not serve '{asked.name}'"
-    raise bad_field("previous_response_id", problem)
+async def _within(timeout_s: float, exchange: Exchange, work: Awaitable[None]) -> None:
+    """One deadline, from arrival, spans the queue, every attempt and the whole answer."""
+    try:
+        async with asyncio.timeout(timeout_s - (now() - exchange.timeline.arrived)):
+            await work
+    except TimeoutError:
+        message = f"The request did not finish within its deadline of {timeout_s:g} s."
+        raise GatewayError(504, "deadline_exceeded", message, headers=NO_RETRY) from None

@@ -1,15 +1,19 @@
 """Deciding what to send, and to which model. No I/O, so `gateway explain` runs this very code."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import cast
 
 from gateway.errors import GatewayError
 from gateway.levers.cap import apply_cap, ask_for_brevity
 from gateway.levers.effort import apply_effort
-from gateway.levers.fit import serves
+from gateway.levers.fit import answer_tokens, obstacle, refit, serves
+from gateway.levers.hints import ask_for_parallel_tools, ask_for_reasoning_summary
 from gateway.levers.plan import Plan
+from gateway.levers.prefix.diagnosis import CacheDiagnosis
 from gateway.levers.prefix.lever import PrefixLever
 from gateway.levers.route import Router
+from gateway.levers.trim.lever import TrimLever
 from gateway.policy.compiled import Model, Policy
 from gateway.policy.levers import Levers
 from gateway.timing.timeline import Timeline, now
@@ -27,7 +31,9 @@ class Planner:
 
     def __init__(self) -> None:
         self.router = Router()
+        self.trim = TrimLever()
         self.prefix = PrefixLever()
+        self.diagnosis = CacheDiagnosis()
 
     def plan(
         self,
@@ -52,6 +58,7 @@ class Planner:
             record.reasons,
             headers or {},
         )
+        plan.origin = (model, request)
         if levers.mode == "observe":
             plan.decide("mode", "observe", "levers are recorded and change nothing")
             plan.rehearsal = Plan(
@@ -72,26 +79,88 @@ class Planner:
         self._apply_levers(plan, timeline)
         return plan
 
-    def _apply_levers(self, plan: Plan[Request], timeline: Timeline) -> None:
+    def plan_again(
+        self, earlier: Plan[Request], levers: Levers, target: Model | None
+    ) -> Plan[Generation]:
+        """Start over from the client's request, with other levers or for another model.
+
+        Raises GatewayError if that cannot be done.
+        """
+        assert earlier.origin
+        model, request = earlier.origin
+        plan = Plan(
+            earlier.policy, earlier.team, levers, model, request.copy(), headers=earlier.headers
+        )
+        plan.origin = earlier.origin
+        if target is not None and target is not model:
+            _move_to(plan, target)
+        self._apply_levers(plan, Timeline.unrecorded(), may_route=target is None)
+        if "cache" in earlier.tags:
+            plan.decide("cache", earlier.tags["cache"], earlier.reasons["cache"])
+        return cast("Plan[Generation]", plan)
+
+    def _apply_levers(
+        self, plan: Plan[Request], timeline: Timeline, *, may_route: bool = True
+    ) -> None:
         """In this order: the model decides the dialect, and effort decides the cap's headroom."""
         levers = plan.levers
         chat = cast("Plan[Conversation]", plan) if isinstance(plan.request, Conversation) else None
         if levers.stream == "require":
             _require_stream(plan)
-        if chat and levers.route:
+        if chat and levers.route and may_route:
             started = now()
             self.router.apply(chat)
             timeline.stage("route", started)
         _address_to_model(plan)
         if chat:
             apply_effort(chat)
+            ask_for_reasoning_summary(chat)
+            ask_for_parallel_tools(chat)
             ask_for_brevity(chat)
         if isinstance(plan.request, Generation):
             apply_cap(cast("Plan[Generation]", plan))
+        if chat and levers.trim:
+            started = now()
+            self.trim.apply(chat)
+            timeline.stage("trim", started)
         if chat and levers.prefix:
             started = now()
             self.prefix.apply(chat)
             timeline.stage("prefix", started)
+
+
+def model_for(policy: Policy, request: Request) -> Model:
+    if request.model is not None:
+        return policy.model(request.model)
+    # Only /v1/moderations may name no model.
+    backends = (policy.default_backend, *policy.backends.values())
+    models = (policy.unlisted_model(backend) for backend in backends if backend)
+    if model := next((model for model in models if request.api in model.profile.apis), None):
+        return model
+    raise GatewayError(400, "unsupported_api", f"No backend offers /v1{request.path}.")
+
+
+def _move_to(plan: Plan[Request], target: Model) -> None:
+    _check_api(target, plan.request)
+    if isinstance(request := plan.request, Conversation):
+        # The operator chose this model for these requests, so only a known lack rules it out.
+        if why_not := obstacle(
+            request,
+            plan.model,
+            _presumed_able(target),
+            answer_tokens(request, plan.levers.max_tokens),
+        ):
+            raise GatewayError(400, "unfit_model", f"'{target.name}' {why_not}")
+        refit(request, plan.model, target)
+    plan.model = target
+
+
+def _presumed_able(model: Model) -> Model:
+    able = {"tools": True, "vision": True, "context_tokens": 2**40}
+    unstated = {
+        name: value for name, value in able.items() if name not in model.profile.model_fields_set
+    }
+    return dataclasses.replace(model, profile=model.profile.model_copy(update=unstated))
 
 
 def _check_api(model: Model, request: Request) -> None:

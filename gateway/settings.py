@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, ByteSize, Field, FilePath, SecretStr
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
@@ -54,6 +54,13 @@ class Settings(BaseSettings):
     request_timeout: Seconds = 60.0
     retention: Seconds = 30 * 86400.0
     max_records: int = Field(10_000_000, ge=1)
+
+    log_format: Literal["text", "json"] = "text"
+
+    cache_size: Size = ByteSize(64 * MB)
+    max_jobs: int = Field(1000, ge=1)
+    job_concurrency: int = Field(8, ge=1, le=512)
+    job_ttl: Seconds = 86400.0
 
     max_request_size: Size = ByteSize(32 * MB)
     max_event_size: Size = ByteSize(16 * MB)

@@ -68,8 +68,16 @@ def test_abandoned_streams_and_errors_leak_no_sockets(serve, backend):
     eventually(lambda: process.num_fds() <= before + 4)
 
 
-def test_connections_are_reused(serve, backend):
+def serve_warm(serve, backend):
+    """With exactly one connection in the pool."""
     gateway = serve()
+    eventually(lambda: backend.connections)
+    time.sleep(0.1)
+    return gateway
+
+
+def test_connections_are_reused(serve, backend):
+    gateway = serve_warm(serve, backend)
     for _ in range(4):
         gateway.chat(stream=True)
         time.sleep(0.02)
@@ -78,7 +86,7 @@ def test_connections_are_reused(serve, backend):
 
 @pytest.mark.parametrize("death", [RESET, HANG_UP])
 def test_a_pooled_connection_that_is_dead_is_not_the_users_problem(serve, backend, death):
-    gateway = serve()
+    gateway = serve_warm(serve, backend)
     gateway.chat()
     time.sleep(0.05)
     backend.script.append(death)

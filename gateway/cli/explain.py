@@ -7,35 +7,49 @@ from pathlib import Path
 
 from gateway.cli.failure import CommandError
 from gateway.errors import GatewayError
+from gateway.levers.plan import Plan
 from gateway.planning import Planner
 from gateway.policy.compiled import DEFAULT_TEAM, Model, Policy
 from gateway.policy.loader import load_policy
 from gateway.policy.problems import suggestion
+from gateway.policy.profiles import Profile
 from gateway.settings import Settings
-from gateway.timing.record import new_record
+from gateway.timing.record import Record, new_record
 from gateway.timing.timeline import Timeline
 from gateway.wire.apis import DIALECTS
+from gateway.wire.conversation import Conversation
+from gateway.wire.difference import where_they_part
 from gateway.wire.jsoncodec import Json, decode_request
-from gateway.wire.request import Generation
+from gateway.wire.reasoning import effort_in_force
+from gateway.wire.request import Generation, Request
 
 _GENERATIONS = {d.api: d for d in DIALECTS.values() if issubclass(d, Generation)}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("request", metavar="REQUEST.json", help="a request body; - for stdin")
+    parser.add_argument("second", nargs="?", metavar="SECOND.json", help="shows where the two part")
     parser.add_argument("--policy", type=Path, metavar="FILE")
     parser.add_argument("--team", help="default: the first team with a rule for this request")
+    parser.add_argument("--header", action="append", default=[], metavar="'NAME: VALUE'")
     parser.add_argument("--api", choices=list(_GENERATIONS), help="default: told from the body")
     parser.add_argument("--format", choices=["text", "json"], default="text")
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> None:
-    if settings.policy is None:
+    if settings.policy is None and arguments.second is None:
         raise CommandError("give --policy FILE, or set GATEWAY_POLICY")
-    policy = load_policy(settings.policy, settings)
-    request = _read_request(arguments.request, arguments.api, settings)
-    explanation = _explain(policy, arguments.team, request, Planner())
-    print(_as_json(explanation) if arguments.format == "json" else _as_text(explanation))
+    policy = load_policy(settings.policy, settings) if settings.policy else None
+    names = filter(None, (arguments.request, arguments.second))
+    requests = [_read_request(name, arguments.api, settings) for name in names]
+    planner = Planner()
+    if policy and any(rule.levers.trim for rule in policy.rules):
+        planner.trim.counter.load(offline=settings.offline)
+    if policy and len(requests) == 1:
+        explanation, as_text = _explain(*_plan(policy, arguments, requests[0], planner)), _as_text
+    else:
+        explanation, as_text = _compare(policy, arguments, requests, planner), _comparison_text
+    print(_as_json(explanation) if arguments.format == "json" else as_text(explanation))
 
 
 def _read_request(name: str, api: str | None, settings: Settings) -> Generation:
@@ -68,23 +82,74 @@ def _choose_team(policy: Policy, team: str | None, model: Model) -> str:
     return team
 
 
-def _explain(policy: Policy, team: str | None, request: Generation, planner: Planner) -> Json:
+def _plan(
+    policy: Policy, arguments: argparse.Namespace, request: Generation, planner: Planner
+) -> tuple[Plan[Request], Record]:
     asked = policy.model(request.model or "")
-    team = _choose_team(policy, team, asked)
+    team = _choose_team(policy, arguments.team, asked)
     rule = policy.rule_for(team, asked)
     record = new_record(0, request.path, policy.hash)
-    plan = planner.plan(policy, team, rule.levers, asked, request, Timeline(record))
+    fields = (header.encode().partition(b":") for header in arguments.header)
+    headers = {name.strip().lower(): value.strip() for name, _, value in fields}
+    plan = planner.plan(policy, team, rule.levers, asked, request, Timeline(record), headers)
+    record.rule = rule.name
+    return plan, record
+
+
+def _compare(
+    policy: Policy | None,
+    arguments: argparse.Namespace,
+    requests: list[Generation],
+    planner: Planner,
+) -> Json:
+    versions: dict[str, list[Request]] = {"as sent": list(requests)}
+    notes = []
+    if policy:
+        # Twice, since a running gateway has already learned which lines change.
+        plans = [_plan(policy, arguments, request, planner)[0] for request in requests * 2][2:]
+        versions["under the policy"] = [plan.request for plan in plans]
+        destinations = [
+            (p.model.name, effort_in_force(p.request.body, p.model.profile)) for p in plans
+        ]
+    else:
+        destinations = [(r.model or "", effort_in_force(r.body, Profile())) for r in requests]
+    for what, first, second in zip(("model", "effort"), *destinations, strict=True):
+        if first != second:
+            notes.append(f"The {what} changes from {first} to {second}, which can empty the cache.")
+    partings = {}
+    for name, (one, other) in versions.items():
+        if not (isinstance(one, Conversation) and isinstance(other, Conversation)):
+            raise CommandError("only chat, responses and messages requests can be compared")
+        partings[name] = where_they_part(one, other)._asdict()
+    return {"partings": partings, "notes": notes}
+
+
+def _comparison_text(comparison: Json, /) -> str:
+    lines = []
+    for name, parting in comparison["partings"].items():
+        shared = "about {shared_tokens:,} of {total_tokens:,} tokens can be cached".format(
+            **parting
+        )
+        if parting["place"] is None:
+            lines.append(f"{name.capitalize()}, the second repeats all of the first: {shared}.")
+        else:
+            lines.append(f"{name.capitalize()}, they part at {parting['place']}: {shared}.")
+            lines += [f"  {side:<7}{_as_json(parting[side])}" for side in ("first", "second")]
+    return "\n".join(lines + comparison["notes"])
+
+
+def _explain(plan: Plan[Request], record: Record) -> Json:
     for lever in ("moderation", "retrieval"):
-        if getattr(rule.levers, lever):
+        if getattr((plan.rehearsal or plan).levers, lever):
             plan.decide(lever, None, "runs on a live request; explain calls no service")
     model, planned = plan.model, plan.request
     assert isinstance(planned, Generation)
     body = planned.outgoing(model.profile, stream=planned.should_stream(model.profile))
     tags = record.observed | record.levers
     return {
-        "policy": policy.hash,
-        "team": team,
-        "rule": rule.name,
+        "policy": record.policy,
+        "team": plan.team,
+        "rule": record.rule,
         "model": model.name,
         "backend": model.backend.name,
         "levers": {
@@ -100,7 +165,7 @@ def _as_json(value: object) -> str:
     return "".join(c if c.isprintable() or c == "\n" else json.dumps(c)[1:-1] for c in text)
 
 
-def _as_text(explanation: Json) -> str:
+def _as_text(explanation: Json, /) -> str:
     lines = [
         f"{key:<8} {explanation[key]}" for key in ("policy", "team", "rule", "model", "backend")
     ]

@@ -1,13 +1,15 @@
 """The connection to the client: answering it, keeping it alive, and noticing when it leaves."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 
 from starlette.types import Receive, Scope, Send
 
 from gateway.timing.headers import Headers
 from gateway.wire.sse import KEEP_ALIVE
 
+_OFF = (b"0", b"false", b"off", b"no")
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -23,7 +25,9 @@ def api_key_in(headers: Mapping[bytes, bytes]) -> bytes | None:
 
 
 class Client:
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(
+        self, scope: Scope, receive: Receive, send: Send, *, job_of: str | None = None
+    ) -> None:
         self.scope = scope
         self.receive = receive
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
@@ -31,21 +35,30 @@ class Client:
             for name in (b"via", b"anthropic-beta"):  # lists, which may come line by line
                 if name in self.headers:
                     self.headers[name] = b",".join(v for n, v in scope["headers"] if n == name)
+        self.job_of = job_of  # the team, where this stands for a job and not a connection
+        self.wants_progress = self.headers.get(b"x-gateway-progress", b"0").lower() not in _OFF
         self.has_left = False
         self.is_streaming = False  # the status line has gone, so an error can only be an event
         self._send = send
         self._answered = False
         self._spoke = False
+        self._is_gone = False
+        self._sharers = 0
+        self._handler: asyncio.Task[object] | None = None
         self._watcher: asyncio.Task[None] | None = None
+        self._reminder: asyncio.Task[None] | None = None
+        self._ticker: asyncio.TimerHandle | None = None
 
     def watch(self, patience_s: float, stream_headers: Callable[[], Headers] | None) -> None:
         """From now on, cancel the calling task if the client leaves.
 
         With `stream_headers`, a silence of `patience_s` is broken by a comment.
         """
-        handler = asyncio.current_task()
-        assert handler
-        self._watcher = asyncio.create_task(self._watch(handler, patience_s, stream_headers))
+        loop = asyncio.get_running_loop()
+        self._handler = asyncio.current_task(loop)
+        self._watcher = loop.create_task(self._await_disconnect())
+        if stream_headers:
+            self._ticker = loop.call_later(patience_s, self._tick, patience_s, stream_headers)
 
     async def send_json(self, status: int, headers: Headers, body: bytes) -> None:
         self._answered = True
@@ -69,25 +82,47 @@ class Client:
         self._answered = True
         await self._send({"type": "http.response.body", "body": data})
 
-    async def _watch(
-        self,
-        handler: "asyncio.Task[object]",
-        patience_s: float,
-        stream_headers: Callable[[], Headers] | None,
-    ) -> None:
+    @contextlib.contextmanager
+    def needed_by_another(self) -> Iterator[None]:
+        """While another request shares this one's answer, this client's leaving does not end it."""
+        self._sharers += 1
+        try:
+            yield
+        finally:
+            self._sharers -= 1
+            self._stop_if_unwanted()
+
+    def _stop_if_unwanted(self) -> None:
+        if (
+            self._is_gone
+            and self._handler
+            and not (self._sharers or self._answered or self.has_left)
+        ):
+            self.has_left = True
+            self._handler.cancel()
+
+    async def _await_disconnect(self) -> None:
         # The server also reports a disconnect once the reply is complete, which ends this task.
-        while not self._answered:
-            try:
-                async with asyncio.timeout(patience_s if stream_headers else None):
-                    message = await self.receive()
-            except TimeoutError:
-                if stream_headers and not (self._spoke or self._answered):
-                    if not self.is_streaming:
-                        await self.start_stream(stream_headers())
-                    await self.write(KEEP_ALIVE)
-                self._spoke = False
-            else:
-                if message["type"] == "http.disconnect" and not self._answered:
-                    self.has_left = True
-                    handler.cancel()
-                    return
+        while (await self.receive())["type"] != "http.disconnect":
+            pass
+        if self._ticker:
+            self._ticker.cancel()
+        self._is_gone = True
+        self._stop_if_unwanted()
+
+    def _tick(self, patience_s: float, stream_headers: Callable[[], Headers]) -> None:
+        if not (self._spoke or self._answered) and (
+            self._reminder is None or self._reminder.done()
+        ):
+            self._reminder = asyncio.create_task(self._keep_alive(stream_headers))
+        self._spoke = False
+        self._ticker = asyncio.get_running_loop().call_later(
+            patience_s, self._tick, patience_s, stream_headers
+        )
+
+    async def _keep_alive(self, stream_headers: Callable[[], Headers]) -> None:
+        if not (self._answered or self.is_streaming):
+            await self.start_stream(stream_headers())
+        if not self._answered:
+            await self.write(KEEP_ALIVE)
+            self._spoke = False

@@ -1,58 +1,160 @@
-"""Moderation: a flagged request never reaches the model."""
+"""Moderation: verdicts on text, from a /moderations endpoint or a guard model."""
 
-from collections.abc import Mapping
-from typing import Any
+import asyncio
+import hashlib
+import re
+from collections.abc import Awaitable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from gateway.errors import GatewayError
-from gateway.levers.plan import Plan
+from gateway.bounded import LRU
+from gateway.policy.compiled import Policy
 from gateway.policy.levers import Moderation
+from gateway.timing.timeline import now
 from gateway.upstream.services import ServiceError, Services
-from gateway.wire.completions import CompletionsRequest
-from gateway.wire.request import Generation
+from gateway.wire.jsoncodec import Json, encode
 
 BLOCKED = "content_policy_violation"
 
+# Checkers read only so much, and would silently pass what lies beyond. Pieces overlap so that
+# nothing hides on a seam.
+_PIECE_CHARS = {"endpoint": 24_000, "guard": 6_000}
+_OVERLAP = 200
+_BATCH = 32
+_CALLS_AT_ONCE = 8
+_REMEMBERED_S = 3600
 
-async def moderate(
-    plan: Plan[Generation], options: Moderation, services: Services, forwarded: Mapping[str, str]
-) -> None:
-    """Return if the request may go on, and raise if it may not."""
-    try:
-        categories = await _flagged_categories(plan, options, services, forwarded)
-    except ServiceError as error:
-        plan.decide("moderation", "timeout" if error.timed_out else "failed", str(error))
-        if options.on_error == "block":
-            message = f"The request could not be moderated ({error}), so it was not sent on."
-            raise GatewayError(503, "moderation_unavailable", message) from None
-        return
-    if categories is not None:
-        plan.decide("moderation", "flagged", "the moderation backend flagged the request")
-        named = f" ({', '.join(categories)})" if categories else ""
-        raise GatewayError(400, BLOCKED, f"The request was blocked by moderation{named}.")
-    plan.decide("moderation", "passed", "nothing was flagged")
+Categories = tuple[str, ...]  # what a text was flagged for; empty if it passed
 
 
-async def _flagged_categories(
-    plan: Plan[Generation], options: Moderation, services: Services, forwarded: Mapping[str, str]
-) -> list[str] | None:
-    if isinstance(plan.request, CompletionsRequest) and plan.request.has_token_prompt():
-        raise ServiceError("a prompt of token ids cannot be read")
-    texts = plan.request.client_texts()
-    if not texts:
-        return None
-    payload: dict[str, Any] = {"input": texts[0] if len(texts) == 1 else texts}
-    if options.model:
-        payload["model"] = options.model
-    backend = plan.policy.unlisted_model(plan.policy.backends[options.backend or ""])
-    reply = await services.post_to_backend(
-        backend, "/moderations", forwarded, payload, options.timeout
-    )
-    try:
-        results = reply["results"]
-        if not results or any(type(result["flagged"]) is not bool for result in results):
-            raise TypeError
-        flagged = [result.get("categories") or {} for result in results if result["flagged"]]
-        names = sorted({name for found in flagged for name, hit in found.items() if hit})
-    except (KeyError, TypeError, AttributeError):
-        raise ServiceError("its reply holds no verdict") from None
-    return names if flagged else None
+class _Verdict(NamedTuple):
+    categories: Categories
+    at: float
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    """Who is asking, and how."""
+
+    policy: Policy
+    team: str
+    options: Moderation
+    forwarded: Mapping[str, str]
+
+    def key(self, text: str) -> bytes:
+        """A cryptographic hash of the text itself: nothing a client says can claim a verdict."""
+        how = self.options
+        context = [self.team, how.backend, how.kind, how.model, how.thresholds, how.ignore]
+        return hashlib.sha256(encode(context) + text.encode(errors="surrogatepass")).digest()
+
+
+class Moderator:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._verdicts: LRU[bytes, _Verdict] = LRU(100_000)
+
+    async def judge_input(self, check: Check, texts: list[str]) -> Categories:
+        """Only text without a remembered verdict is sent. Raises ServiceError."""
+        new: dict[str, bytes] = {}
+        for piece in (piece for text in texts for piece in _pieces(text, check.options)):
+            known = self._verdicts.get(key := check.key(piece))
+            if known is None or now() - known.at > _REMEMBERED_S:
+                new[piece] = key
+            elif known.categories:
+                return known.categories
+        return await self._judge(check, new, "user")
+
+    async def judge_output(self, check: Check, text: str) -> Categories:
+        return await self._judge(check, dict.fromkeys(_pieces(text, check.options)), "assistant")
+
+    async def _judge(self, check: Check, keys: Mapping[str, bytes | None], role: str) -> Categories:
+        is_guard, texts = check.options.kind == "guard", list(keys)
+        size = 1 if is_guard else _BATCH
+        batches = [texts[at : at + size] for at in range(0, len(texts), size)]
+        for first in range(0, len(batches), _CALLS_AT_ONCE):
+            calls = [
+                self._ask(check, batch, role, keys)
+                for batch in batches[first : first + _CALLS_AT_ONCE]
+            ]
+            if flagged := await _first_flag(calls):
+                return flagged
+        return ()
+
+    async def _ask(
+        self, check: Check, texts: list[str], role: str, keys: Mapping[str, bytes | None]
+    ) -> Categories:
+        options = check.options
+        backend = check.policy.unlisted_model(check.policy.backends[options.backend or ""])
+        listed = check.policy.models.get(options.model or "")
+        model = {"model": listed.backend_name if listed else options.model} if options.model else {}
+        payload: Json
+        if options.kind == "guard":
+            turns = [{"role": "user", "content": "(omitted)"}] if role == "assistant" else []
+            messages = [*turns, {"role": role, "content": texts[0]}]
+            path, payload = (
+                "/chat/completions",
+                {"messages": messages, "max_tokens": 32, "temperature": 0},
+            )
+        else:
+            path, payload = "/moderations", {"input": texts[0] if len(texts) == 1 else texts}
+        reply = await self._services.post_to_backend(
+            backend, path, check.forwarded, model | payload, options.timeout
+        )
+        try:
+            results = [_guard_result(reply)] if options.kind == "guard" else reply["results"]
+            verdicts = [_categories(result, options) for result in results]
+            if not verdicts or (len(verdicts) not in (1, len(texts)) and not any(verdicts)):
+                raise ValueError
+        except (KeyError, IndexError, TypeError, AttributeError, ValueError):
+            raise ServiceError("its reply holds no verdict") from None
+        if len(verdicts) == len(texts) or not any(verdicts):  # one verdict may cover them all
+            for text, categories in zip(texts, verdicts * len(texts), strict=False):
+                if key := keys[text]:
+                    self._verdicts.put(key, _Verdict(categories, now()))
+        return next(filter(None, verdicts), ())
+
+
+async def _first_flag(calls: Sequence[Awaitable[Categories]]) -> Categories:
+    """A flag wins over a failure, which `on_error: allow` would otherwise let through."""
+    if len(calls) == 1:
+        return await calls[0]
+    outcomes = await asyncio.gather(*calls, return_exceptions=True)
+    for outcome in outcomes:
+        if isinstance(outcome, tuple) and outcome:
+            return outcome
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException):
+            raise outcome
+    return ()
+
+
+def _pieces(text: str, options: Moderation) -> list[str]:
+    size = _PIECE_CHARS[options.kind]
+    return [text[at : at + size] for at in range(0, max(len(text) - _OVERLAP, 1), size - _OVERLAP)]
+
+
+def _guard_result(reply: Json) -> Json:
+    """Llama Guard answers `safe`, or `unsafe` and a line of codes such as `S1,S10`."""
+    answer = reply["choices"][0]["message"]["content"]
+    verdict = re.match(r"\W*(?:safety\W*)?(safe|unsafe)\b(.*)", answer, re.IGNORECASE | re.DOTALL)
+    if verdict is None:
+        raise ValueError
+    codes = re.findall(r"\b[SO]\d{1,2}\b", verdict[2])
+    is_unsafe = verdict[1].lower() == "unsafe"
+    return {"flagged": is_unsafe, "categories": dict.fromkeys(codes, is_unsafe)}
+
+
+def _categories(result: Json, options: Moderation) -> Categories:
+    """A threshold replaces the checker's own judgement for its category."""
+    if type(result["flagged"]) is not bool:
+        raise ValueError
+    hits = {
+        name for name, hit in (result.get("categories") or {}).items() if hit and result["flagged"]
+    }
+    if result["flagged"] and not hits:
+        hits = {"unspecified"}
+    scores = result.get("category_scores") or {}
+    for name, threshold in options.thresholds.items():
+        if scores.get(name) is not None:
+            hits = hits | {name} if scores[name] >= threshold else hits - {name}
+    return tuple(sorted(hits.difference(options.ignore)))

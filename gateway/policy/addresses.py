@@ -2,7 +2,7 @@
 
 import base64
 import ipaddress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated
 from urllib.parse import quote, unquote, urlsplit
 
@@ -35,6 +35,10 @@ class Address:
         queries = "&".join(part for part in (self.query, query) if part)
         return f"{self}{path}?{queries}" if queries else f"{self}{path}"
 
+    def root(self) -> "Address":
+        """The server's own routes, which stand beside /v1."""
+        return replace(self, path=self.path.removesuffix("/v1"))
+
     def as_api_base(self, base_path: str, *, always_versioned: bool) -> "Address":
         """Complete a base URL that lacks `/v1`, and shorten one that names an endpoint."""
         path = self.path.rstrip("/")
@@ -45,7 +49,7 @@ class Address:
             path = base_path
         elif always_versioned and not path.endswith(base_path):
             path += base_path
-        return Address(self.origin, self.host, path, self.query, self.basic_auth)
+        return replace(self, path=path)
 
 
 def parse_address(value: object) -> Address:

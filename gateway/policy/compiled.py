@@ -13,7 +13,7 @@ from gateway.policy.addresses import Address
 from gateway.policy.levers import Levers
 from gateway.policy.problems import Problem, closest
 from gateway.policy.profiles import Profile, built_in_profile
-from gateway.policy.schema import BackendSpec, Match, ModelSpec, SourceSpec
+from gateway.policy.schema import BackendSpec, Match, ModelSpec, SourceSpec, TeamSpec
 
 DEFAULT_TEAM = "default"
 
@@ -89,6 +89,7 @@ class Policy:
     models: Mapping[str, Model]
     default_backend: Backend | None
     teams: tuple[str, ...]
+    team_specs: Mapping[str, TeamSpec] = field(repr=False)
     sources: Mapping[str, SourceSpec] = field(repr=False)
     rules: tuple[Rule, ...]  # the last one matches everything and holds the defaults
     callers: Mapping[bytes, Caller] = field(repr=False)

@@ -1,6 +1,7 @@
 """From a validated file to a compiled policy, checking every reference on the way."""
 
 import hashlib
+import importlib.util
 import json
 import re
 from collections.abc import Collection
@@ -16,6 +17,7 @@ from gateway.policy.profiles import kind_of_host, known_kinds
 from gateway.policy.schema import BackendSpec, Match, PolicySpec, SourceSpec
 
 DEFAULT_RULE = "default"
+_SOURCE_KEYS = {"folder": ["path"], "http": ["url"], "vector_store": ["backend", "id"]}
 
 
 def compile_policy(spec: PolicySpec, document: Document) -> Policy:
@@ -47,6 +49,7 @@ class _Compiler:
             models=models,
             default_backend=default_backend,
             teams=tuple(spec.teams),
+            team_specs=spec.teams,
             sources=spec.sources,
             rules=rules,
             callers=callers,
@@ -87,9 +90,13 @@ class _Compiler:
         return models
 
     def _check_source(self, at: Location, source: SourceSpec) -> None:
-        needed = {"folder": "path", "http": "url"}[source.kind]
-        if getattr(source, needed) is None:
-            self._error(at, f"a source of kind {source.kind} needs '{needed}'")
+        for needed in _SOURCE_KEYS[source.kind]:
+            if getattr(source, needed) is None:
+                self._error(at, f"a source of kind {source.kind} needs '{needed}'")
+        self._refer((*at, "backend"), "backend", source.backend, self._spec.backends)
+        self._refer((*at, "embeddings"), "model", source.embeddings, self._spec.models)
+        if source.embeddings and importlib.util.find_spec("numpy") is None:
+            self._error((*at, "embeddings"), "needs NumPy; install the `hybrid` extra")
 
     def _rules(self) -> tuple[Rule, ...]:
         defaults = self._spec.defaults
@@ -114,6 +121,12 @@ class _Compiler:
             self._refer((*at, "moderation", "backend"), "backend", backend, spec.backends)
         for name in levers.retrieval.source if levers.retrieval else ():
             self._refer((*at, "retrieval", "source"), "source", name, spec.sources)
+        if levers.retrieval and (rerank := levers.retrieval.rerank):
+            self._refer(
+                (*at, "retrieval", "rerank", "backend"), "backend", rerank.backend, spec.backends
+            )
+        if levers.budget:
+            self._refer((*at, "budget", "model"), "model", levers.budget.model, spec.models)
         for name in levers.fallback or ():
             self._refer((*at, "fallback"), "model", name, spec.models)
 
@@ -123,6 +136,11 @@ class _Compiler:
         for lever, key in (("moderation", "backend"), ("retrieval", "source")):
             if (section := getattr(levers, lever)) and not getattr(section, key):
                 self._error((*at, lever), f"needs '{key}'")
+
+        if levers.retrieval and levers.retrieval.rerank and not levers.retrieval.rerank.backend:
+            self._error((*at, "retrieval", "rerank"), "needs 'backend'")
+        if levers.budget and "faster_model" in levers.budget.steps and not levers.faster_model:
+            self._error((*at, "budget"), "the step faster_model needs 'model'")
 
     def _callers(self) -> dict[bytes, Caller]:
         callers: dict[bytes, Caller] = {}

@@ -6,7 +6,7 @@ cannot do without are optional here and required once the two are merged.
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, WithJsonSchema
+from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from gateway.policy.profiles import Effort
 from gateway.policy.routing import Route
@@ -16,6 +16,7 @@ from gateway.policy.values import (
     Keyword,
     Many,
     Name,
+    Named,
     OnOrOff,
     OrOff,
     Pattern,
@@ -24,6 +25,8 @@ from gateway.policy.values import (
     as_boolean,
 )
 from gateway.units import parse_duration
+
+Step = Literal["skip_rerank", "fewer_passages", "lower_effort", "trim", "faster_model", "lower_cap"]
 
 BREVITY = "Be brief. Give the answer first, and leave out preamble, repetition and closing offers."
 
@@ -44,6 +47,10 @@ class Prefix(Section):
     """Regular expressions for more lines to move."""
     keep: Many[Pattern] = ()
     """Regular expressions for lines that never move."""
+    markers: bool = True
+    """Mark the end of the stable part, for providers whose cache needs it."""
+    cache_key: bool = True
+    """Give each team a cache of its own, where the backend takes a name for one."""
 
 
 class Trim(Section):
@@ -51,38 +58,89 @@ class Trim(Section):
     """Drop the oldest turns of a prompt that is longer than this."""
     select: bool = False
     """Keep only the parts of a long new input that bear on the question."""
+    keep: Share = 0.3
+    """How much of a long input selection keeps, where no limit decides it."""
+
+
+class Cache(Section):
+    ttl: Duration = 300.0
+    """How long an answer is reused."""
 
 
 class Moderation(Section):
     backend: Name | None = None
-    """The backend whose /moderations is asked."""
+    """The backend that checks."""
+    kind: Keyword[Literal["endpoint", "guard"]] = "endpoint"
+    """Its /moderations endpoint, or a guard model in the style of Llama Guard."""
     model: Name | None = None
-    """The moderation model; the backend's default if left out."""
+    """The checking model; the backend's default if left out."""
     mode: Keyword[Literal["before", "speculative"]] = "before"
+    """`speculative` starts the model at once, and releases nothing before the verdict."""
     timeout: Duration = 2.0
     on_error: Keyword[Literal["block", "allow"]] = "block"
-    """What happens to a request that could not be checked."""
+    """What happens to text that could not be checked."""
+    thresholds: Named[Annotated[float, Field(ge=0, le=1)]] = Field(default_factory=dict)
+    """The score from which a category is flagged, in place of the checker's own judgement."""
+    ignore: Many[Name] = ()
+    """Categories that never block."""
+    output: bool = False
+    """Check the answer too, a window at a time, before the client gets it."""
+    window: Count = 300
+    """Characters of the answer per check."""
+
+
+class Rerank(Section):
+    backend: Name | None = None
+    """The backend whose /rerank is asked."""
+    model: Name | None = None
+    timeout: Duration = 0.5
+    """After this the retrieval order stands."""
 
 
 class Retrieval(Section):
     source: Many[Name] = ()
-    """Where to search."""
-    candidates: Count = 20
+    """Where to search: one source, or several at once."""
+    candidates: Annotated[Count, Field(le=1000)] = 20
     """How many results to ask for."""
-    top_k: Count = 4
+    top_k: Annotated[Count, Field(le=1000)] = 4
     """How many passages the model gets."""
+    max_tokens: Count = 4000
+    """The most that the passages may add to the prompt."""
     timeout: Duration = 1.0
+    rerank: OrOff[Rerank] = None
+
+
+class Prefetch(Section):
+    warm_prefix: bool = False
+    """Also send the stable part of the prompt to the model, so that it is cached."""
+    ttl: Duration = 30.0
+    """How long prefetched work waits for its request."""
+    per_minute: Count = 600
+    """The most prefetches that a team may send."""
 
 
 class Hedge(Section):
     after: Annotated[
         float | str, BeforeValidator(_hedge_delay), WithJsonSchema({"type": "string"})
     ] = "p95"
+    """A duration, or a live percentile: p50, p90, p95 or p99."""
     budget: Share = 0.05
+    """The largest share of requests that may be hedged."""
 
 
 class Budget(Section):
-    ttft: Duration | None = None
+    ttft: OrOff[Duration] = None
+    """The target for the time to the first token."""
+    total: OrOff[Duration] = None
+    """The target for the whole answer, which the step `lower_cap` defends."""
+    steps: Many[Keyword[Step]] = ()
+    """What may be given up, in order. With none, the budget only measures."""
+    effort: Keyword[Effort] = "low"
+    """The ceiling under `lower_effort`."""
+    max_input_tokens: Count | None = None
+    """The limit under `trim`."""
+    model: Name | None = None
+    """The model under `faster_model`; by default the small one, or else the first fallback."""
 
 
 class Levers(Section):
@@ -103,13 +161,39 @@ class Levers(Section):
     prefix: OnOrOff[Prefix] = None
     """Keep the start of the prompt the same from one request to the next."""
     trim: OrOff[Trim] = None
+    """Shorten long prompts."""
     moderation: OnOrOff[Moderation] = None
     """Check the client's text before the model answers."""
     retrieval: OnOrOff[Retrieval] = None
     """Give the model passages that bear on the question."""
     stream: OrOff[Keyword[Literal["require", "allow"]]] = None
     """`require` refuses calls that do not stream."""
+    cache: OnOrOff[Cache] = None
+    """Answer a team's identical requests from memory."""
+    parallel_tools: bool = False
+    """Ask for several tool calls in one turn."""
+    reasoning_summary: bool = False
+    """Ask for a summary of the reasoning, to show while waiting."""
+    prefetch: OnOrOff[Prefetch] = Prefetch()
+    """What POST /gateway/prefetch may start."""
+    jobs: bool = True
+    """Honour `Prefer: respond-async`, which stores the request until it is answered."""
+
+    connect_timeout: Duration = 10.0
     first_token_timeout: OrOff[Duration] = None
+    """For each attempt."""
+    idle_timeout: OrOff[Duration] = None
+    """The longest silence within an answer."""
+    timeout: OrOff[Duration] = None
+    """For the whole request, over all attempts."""
     fallback: OrOff[Many[Name]] = None
+    """Models to try, in order, once the replicas have failed."""
     hedge: OnOrOff[Hedge] = None
+    """Send a second request when the first is slow."""
     budget: OrOff[Budget] = None
+    """A latency target, and what may be given up to meet it."""
+
+    @property
+    def faster_model(self) -> str | None:
+        named = (self.budget and self.budget.model, self.route and self.route.simple)
+        return next((name for name in (*named, *(self.fallback or ())) if name), None)

@@ -4,15 +4,11 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 
 from gateway.policy.compiled import DEFAULT_TEAM, Model, Rule, is_glob, matches_any
-from gateway.policy.levers import Levers
 from gateway.policy.problems import Location, closest, suggestion
 from gateway.policy.profiles import EFFORTS
 from gateway.policy.schema import PolicySpec
 
 Finding = tuple[Location, str]
-
-_RESERVED = "is reserved: this version accepts it and does not act on it"
-_RESERVED_LEVERS = ("trim", "first_token_timeout", "fallback", "hedge", "budget")
 
 
 def warnings_for(
@@ -46,7 +42,9 @@ def warnings_for(
         yield from _unreachable_effort(("rules", index), rule, models)
     if spec.admin_keys and not spec.teams:
         yield ("admin_keys",), "has no effect without teams: every route is open"
-    yield from _reserved(spec)
+    for name, source in spec.sources.items():
+        if source.kind == "folder" and source.path and not source.path.is_dir():
+            yield ("sources", name, "path"), "there is no such folder, so every search will fail"
 
 
 def _shadowing(
@@ -84,18 +82,3 @@ def _unreachable_effort(at: Location, rule: Rule, models: Mapping[str, Model]) -
         if ceiling and model.profile.reasoning and lowest > EFFORTS.index(ceiling):
             known = f"the lowest effort known for '{model.name}' is {EFFORTS[lowest]}"
             yield (*at, "max_effort"), f"{known}; list others under the model's 'efforts'"
-
-
-def _reserved(spec: PolicySpec) -> Iterator[Finding]:
-    sections: list[tuple[Location, Levers]] = [(("defaults",), spec.defaults)]
-    sections += [(("rules", index), rule) for index, rule in enumerate(spec.rules)]
-    for at, levers in sections:
-        yield from (((*at, name), _RESERVED) for name in _RESERVED_LEVERS if getattr(levers, name))
-        if levers.moderation and levers.moderation.mode == "speculative":
-            yield (*at, "moderation", "mode"), _RESERVED
-    for name, team in spec.teams.items():
-        if team.limits:
-            yield ("teams", name, "limits"), _RESERVED
-    for name, source in spec.sources.items():
-        if source.kind == "folder":
-            yield ("sources", name), _RESERVED

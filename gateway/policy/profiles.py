@@ -72,8 +72,16 @@ class Profile(Section):
     binds_thinking: bool = False
     """Thinking blocks are valid only after the very text that preceded them."""
 
-    late_system: bool = False
-    """The model accepts, and obeys, a system message after the first user message."""
+    late_system: bool | None = False
+    """The model takes a system message after the first turn. `null` asks llama.cpp's template."""
+    cache_markers: OrOff[Keyword[Literal["anthropic", "openai"]]] = None
+    """The kind of marker that ends a cached prefix."""
+    cache_min_tokens: Count = 16
+    """The shortest prefix that the backend caches."""
+    cache_key_field: OrOff[Keyword[Literal["prompt_cache_key", "cache_salt"]]] = None
+    """The field that gives each team a cache of its own."""
+    parallel_tools: bool = True
+    """The model accepts `parallel_tool_calls`."""
 
     stream: bool = True
     """The backend may be asked to stream."""

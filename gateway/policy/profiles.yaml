@@ -10,20 +10,22 @@ openai: &openai
   limit_fields: max_completion_tokens
   strict_fields: true
   late_system: true
+  cache_min_tokens: 1024
+  cache_key_field: prompt_cache_key
   rejects_while_reasoning:
     [temperature, top_p, presence_penalty, frequency_penalty, logprobs, top_logprobs, logit_bias]
   families:
     - {names: [gpt-4o*, gpt-4.1*], tools: true, vision: true, context_tokens: 128000}
     - {names: gpt-4o*, max_output_tokens: 16384}
     - {names: gpt-4.1*, max_output_tokens: 32768}
-    - {names: [o1*, o3*, o4*], reasoning: true}
+    - {names: [o1*, o3*, o4*], reasoning: true, parallel_tools: false}
     - {names: [gpt-5*, gpt-6*], reasoning: true, tools: true, vision: true, context_tokens: 128000}
     - {names: [gpt-5, gpt-5-2*, gpt-5-mini*, gpt-5-nano*], efforts: [minimal, low, medium, high]}
     - {names: [gpt-5.1*, gpt-5.2*], efforts: [none, low, medium, high], default_effort: none}
     - {names: ["gpt-5.[4-9]*", gpt-6*], tools_need_effort_none: true}
     - {names: [gpt-5.4*, gpt-5.5*], default_effort: false}
     - {names: [gpt-5.6*, gpt-6-sol*, gpt-6-luna*], efforts: [none, low, medium, high]}
-    - {names: [gpt-5.6*, gpt-6*], rejects: [n]}
+    - {names: [gpt-5.6*, gpt-6*], rejects: [n], cache_markers: openai}
     - {names: [gpt-6-luna*, gpt-6.3-astra*], rejects: [n, stop]}
     - {names: [gpt-6.1-terra*, gpt-6.2*, gpt-6.3*], default_effort: false}
     - {names: gpt-5*-pro*, efforts: high, default_effort: high}
@@ -44,6 +46,8 @@ anthropic:
   strict_fields: true
   default_effort: false
   thinking_off: omit
+  cache_markers: anthropic
+  cache_min_tokens: 1024
   rejects_while_reasoning: [temperature, top_p, top_k]
   families:
     - {names: claude-*, tools: true, vision: true, context_tokens: 200000}
@@ -70,6 +74,9 @@ anthropic:
       efforts: [none, low, medium, high, xhigh, max]
     - names: ["claude-*-5-[5-9]*", "claude-fable-5-[1-4]*", "claude-mythos-5-[1-4]*"]
       binds_thinking: true
+    - {names: [claude-opus-5*, claude-fable-5*, "claude-*-5-5*"], cache_min_tokens: 512}
+    - {names: claude-opus-4-7*, cache_min_tokens: 2048}
+    - {names: [claude-haiku-4-5*, "claude-opus-4-[56]*"], cache_min_tokens: 4096}
 
 gemini:
   hosts: generativelanguage.googleapis.com
@@ -81,7 +88,10 @@ gemini:
      metadata, verbosity, logit_bias]
   tool_calls_end_with_stop: true
   usage_omits_reasoning: true
+  parallel_tools: false
+  cache_min_tokens: 4096
   families:
+    - {names: "*gemini-2.5*", cache_min_tokens: 2048}
     - {names: ["*gemini-2.5*", "*gemini-3*"], reasoning: true, tools: true, vision: true}
     - {names: "*gemini-2.5-flash*", efforts: [none, low, medium, high]}
     - {names: "*flash-lite*", default_effort: false}
@@ -94,6 +104,7 @@ vllm:
   limit_fields: [max_completion_tokens, max_tokens]
   efforts: &switchable [none, low, medium, high]
   default_effort: false
+  cache_key_field: cache_salt
   reasoning_fields: [reasoning, reasoning_content]
   timings:
     queue: metrics.queue_time_ms
@@ -103,6 +114,7 @@ vllm:
     - {names: "*gpt-oss*", reasoning: true, efforts: [low, medium, high], default_effort: medium}
 
 sglang:
+  cache_key_field: cache_salt
   apis: *self-hosted
   efforts: *switchable
   default_effort: false
@@ -113,12 +125,14 @@ llamacpp:
   apis: *self-hosted
   efforts: *switchable
   closes_after_stream: true
+  late_system: null # it depends on the chat template, so the server is asked
   reasoning_fields: reasoning_content
   cached_tokens_field: timings.cache_n
   timings: {prefill: timings.prompt_ms, decode: timings.predicted_ms}
   families: *open-models
 
 ollama:
+  parallel_tools: false
   apis: *self-hosted
   limit_fields: max_tokens
   ignores_max_completion_tokens: true
@@ -130,6 +144,7 @@ ollama:
 deepseek:
   hosts: api.deepseek.com
   apis: chat
+  parallel_tools: false
   limit_fields: max_tokens
   ignores_max_completion_tokens: true
   efforts: [none, low, high, max] # `medium` is accepted, and means `high`
@@ -149,5 +164,7 @@ openrouter:
   default_effort: false
   stream_usage: false # it always reports usage
   reasoning_fields: [reasoning, reasoning_details]
+  families:
+    - {names: anthropic/*, cache_markers: anthropic, cache_min_tokens: 1024}
 
 generic: {}

@@ -1,5 +1,7 @@
 """The shape of a policy file."""
 
+import base64
+import contextlib
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, ConfigDict, Field, model_validator
@@ -9,9 +11,11 @@ from gateway.policy.levers import Levers
 from gateway.policy.profiles import Kind, Profile
 from gateway.policy.values import (
     Count,
+    Duration,
     FreeForm,
     Keyword,
     Listed,
+    LocalPath,
     Many,
     Name,
     Named,
@@ -58,6 +62,13 @@ class BackendSpec(_Target):
     url: Many[Url]
     """The API's base URL, or a list of replicas."""
     api_key: Secret | None = None
+    affinity: bool = True
+    """Send requests that share a prefix to the same replica. `false` takes replicas in turn."""
+    concurrency: OrOff[Count] = None
+    """The most answers in progress at once, over all replicas. Others wait in the gateway."""
+    max_queue: Annotated[int, Field(ge=0)] = 256
+    """The most requests that may wait. Beyond it they get a 503."""
+    queue_timeout: Duration = 30.0
 
 
 class ModelSpec(_Target):
@@ -73,16 +84,45 @@ class Limits(Section):
     concurrent: OrOff[Count] = None
 
 
+class Webhook(Section):
+    url: Url
+    secret: Secret
+    """`whsec_` and then the signing key in base64."""
+
+    def signing_key(self) -> bytes:
+        return base64.b64decode(
+            self.secret.get_secret_value().removeprefix("whsec_"), validate=True
+        )
+
+    @model_validator(mode="after")
+    def _has_a_usable_secret(self) -> "Webhook":
+        with contextlib.suppress(ValueError):
+            if self.signing_key():
+                return self
+        raise ValueError(
+            "its secret should be whsec_ and then base64, as from `openssl rand -base64 32`"
+        )
+
+
 class TeamSpec(Section):
     keys: Many[Secret]
     """The team's keys, each in the clear or as `sha256:HEX`."""
     priority: Keyword[Literal["interactive", "batch"]] = "interactive"
     limits: OrOff[Limits] = None
+    webhook: OrOff[Webhook] = None
+    """Where the team is told that a job has ended."""
 
 
 class SourceSpec(Section):
-    kind: Keyword[Literal["folder", "http"]] = "folder"
-    path: Name | None = None
+    kind: Keyword[Literal["folder", "http", "vector_store"]] = "folder"
+    path: LocalPath | None = None
+    """A folder's place, relative to this file."""
+    embeddings: Name | None = None
+    """A listed model. With it, a folder is searched by meaning as well as by words."""
+    backend: Name | None = None
+    """The backend that holds a vector store."""
+    id: Name | None = None
+    """A vector store's id."""
     url: Url | None = None
     """Where an `http` source takes searches."""
     headers: Headers = Field(default_factory=dict)

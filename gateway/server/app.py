@@ -9,7 +9,7 @@ from starlette.types import ASGIApp
 
 from gateway.errors import GatewayError
 from gateway.policy.live import LivePolicy
-from gateway.server import health, models, reports
+from gateway.server import chat_page, health, jobs, models, reports
 from gateway.server.cors import with_cors
 from gateway.server.model_routes import ModelRoutes
 from gateway.server.runtime import Runtime, running
@@ -29,7 +29,7 @@ def create_app(settings: Settings, policy: LivePolicy | None = None) -> ASGIApp:
             yield {"runtime": runtime}
 
     api = FastAPI(lifespan=lifespan, openapi_url=None)
-    for router in (health.router, models.router, reports.router):
+    for router in (health.router, models.router, reports.router, jobs.router, chat_page.router):
         api.include_router(router)
     for kind in (GatewayError, StoreError, HTTPException):
         api.add_exception_handler(kind, _in_envelope)

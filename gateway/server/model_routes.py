@@ -22,6 +22,9 @@ class ModelRoutes:
             if method == "POST" and (dialect := DIALECTS.get(path)):
                 await pipeline.handle(Client(scope, receive, send), dialect)
                 return
+            if method == "POST" and path == "/gateway/prefetch":
+                await pipeline.handle_prefetch(Client(scope, receive, send))
+                return
             stored = _STORED_RESPONSE.fullmatch(path)
             if stored and (method, stored[2]) in _STORED_RESPONSE_CALLS:
                 await pipeline.handle_stored_response(

@@ -14,6 +14,7 @@ class Moments:
 
     started: float = 0.0
     sent: float | None = None  # a connection was ready
+    answered: float | None = None  # the reply's headers came
     first_token: float | None = None  # of any kind
     first_answer: float | None = None  # visible text or a tool call
     ended: float | None = None
@@ -27,10 +28,8 @@ def time_call(timeline: Timeline, moments: Moments, until: float) -> None:
     timeline.stage("prefill", moments.sent, moments.first_token or until)
     if moments.first_token and moments.first_answer != moments.first_token and moments.ended:
         timeline.stage("reasoning", moments.first_token, moments.first_answer or moments.ended)
-    if moments.first_answer:
-        timeline.first_answer(moments.first_answer)
-        if moments.ended:
-            timeline.stage("decode", moments.first_answer, moments.ended)
+    if moments.first_answer and moments.ended:
+        timeline.stage("decode", moments.first_answer, moments.ended)
 
 
 def time_decoding(timeline: Timeline, moments: Moments) -> None:

@@ -19,6 +19,11 @@ class Timeline:
         self.arrived = now()
         self.own_s = 0.0  # the gateway's own work, as opposed to waiting for anyone
 
+    @classmethod
+    def unrecorded(cls) -> "Timeline":
+        """For work that no request is waiting for."""
+        return cls(Record(0, "", 0, "", ""))
+
     def stage(self, name: str, start: float, end: float | None = None) -> float:
         """Note that a stage ran from `start` until `end` or now, and return its end."""
         end = now() if end is None else end

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import re
 
-from gateway.errors import GatewayError
+from gateway.errors import NO_RETRY, GatewayError
 from gateway.settings import Settings
 from gateway.timing.timeline import now
 from gateway.upstream.call import Call
@@ -27,6 +27,8 @@ class Attempt:
         limit_is_ours: bool,
         buffered: bool,
         keep_answer: bool = False,
+        keep_texts: bool = False,
+        idle_timeout_s: float | None = None,
     ) -> None:
         self.call = call
         self.reply = request.reply(
@@ -34,13 +36,16 @@ class Attempt:
         )
         self.whole_reply: bytes | None = None  # from a backend that did not stream
         self.own_s = 0.0
+        self.reply.texts = [] if keep_texts else None
+        self._idle_timeout_s = idle_timeout_s
+        self._silent_s = 0.0
         self._buffered = buffered
         self._request = request
         self._limit_is_ours = limit_is_ours
         self._max_reply_size = settings.max_reply_size
         self._parser = EventParser(settings.max_event_size)
         self._unmeasured = 0
-        self._failure: GatewayError | None = None
+        self.failure: GatewayError | None = None
 
     async def begin(self) -> None:
         """Send the request and wait for the first token. Until then, failing costs nothing."""
@@ -62,28 +67,40 @@ class Attempt:
 
     async def read(self) -> None:
         """Take in what the backend sends next. Tokens that precede a failure are kept."""
-        if self._failure:
-            raise self._failure
+        if self.failure:
+            raise self.failure
         data, broken = b"", None
         try:
-            data = await self.call.read()
+            watches_silence = self._idle_timeout_s and self.reply.has_begun
+            data = await (self._read_unless_silent() if watches_silence else self.call.read())
         except GatewayError as error:
             broken = error  # which is no loss if the answer was complete
         arrived = now()
         reply = self.reply
         try:
             if data:
-                reply.read_events(self._parser.feed(data))
+                if events := self._parser.feed(data):
+                    reply.read_events(events)
+                    if any(name != b"ping" for name, _ in events):
+                        self._silent_s = 0.0
                 self._check_sizes(len(data))
             else:
                 reply.read_events(self._parser.finish())
                 reply.connection_closed()
         except GatewayError as error:
-            self._failure = broken or self.call.without_secrets(error)
+            self.failure = broken or self.call.without_secrets(error)
             reply.ended = False
             if not reply.has_begun:
-                raise self._failure from None
+                raise self.failure from None
         self._note_progress(arrived)
+
+    def document_bytes(self) -> bytes:
+        """The whole answer in the client's dialect: the backend's own bytes, where they will do."""
+        reply = self.reply
+        is_edited = reply.translated or reply.profile.usage_omits_reasoning
+        return (
+            encode(reply.document()) if is_edited or self.whole_reply is None else self.whole_reply
+        )
 
     async def release(self) -> None:
         """After the last event, let the body end so that its connection can be used again."""
@@ -91,6 +108,18 @@ class Attempt:
             with contextlib.suppress(TimeoutError, GatewayError):
                 async with asyncio.timeout(_TRAILER_WAIT_S):
                     await self.call.read()
+
+    async def _read_unless_silent(self) -> bytes:
+        """Pings do not break a silence, and time spent waiting for the client is not one."""
+        started, limit_s = now(), self._idle_timeout_s or 0
+        try:
+            async with asyncio.timeout(limit_s - self._silent_s):
+                return await self.call.read()
+        except TimeoutError:
+            message = f"The backend was silent for {limit_s:g} s in the middle of its answer."
+            raise GatewayError(504, "idle_timeout", message, headers=NO_RETRY) from None
+        finally:
+            self._silent_s += now() - started
 
     async def _start(self, *, stream: bool) -> None:
         started = now()

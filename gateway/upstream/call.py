@@ -9,7 +9,15 @@ from gateway.policy.addresses import Address
 from gateway.policy.compiled import Model
 from gateway.timing.generation import Moments
 from gateway.timing.headers import Headers
-from gateway.upstream.pool import NETWORK_ERRORS, Pool, network_error, read_some, read_whole
+from gateway.timing.timeline import now
+from gateway.upstream.pool import (
+    CONNECT_TIMEOUT_S,
+    NETWORK_ERRORS,
+    Pool,
+    network_error,
+    read_some,
+    read_whole,
+)
 from gateway.wire.envelopes import backend_error
 from gateway.wire.jsoncodec import decode
 
@@ -54,7 +62,12 @@ def headers_for(
 
 class Call:
     def __init__(
-        self, pool: Pool, model: Model, replica: Address, forwarded: Mapping[str, str]
+        self,
+        pool: Pool,
+        model: Model,
+        replica: Address,
+        forwarded: Mapping[str, str],
+        connect_timeout_s: float = CONNECT_TIMEOUT_S,
     ) -> None:
         self.model = model
         self.replica = replica
@@ -63,6 +76,7 @@ class Call:
         self.headers: Headers = []  # those of the backend that the client should see
         self.is_stream = False
         self._pool = pool
+        self._connect_timeout_s = connect_timeout_s
         self._forwarded = forwarded
         self._response: aiohttp.ClientResponse | None = None
 
@@ -73,10 +87,13 @@ class Call:
         headers = headers_for(self.model, self.replica, path, self._forwarded)
         url = self.replica.url(path, query)
         try:
-            response = await self._pool.send(method, url, headers, body, self.moments)
+            response = await self._pool.send(
+                method, url, headers, body, self.moments, self._connect_timeout_s
+            )
         except NETWORK_ERRORS as error:
             raise self._network_error(error) from None
         self._response = response
+        self.moments.answered = now()
         self.status = response.status
         self.is_stream = "event-stream" in response.headers.get("content-type", "").lower()
         self.headers = [
@@ -106,6 +123,11 @@ class Call:
     def is_open(self) -> bool:
         """Whether the body is still coming. Once it has come, the connection is in the pool."""
         return self._response is not None and self._response.connection is not None
+
+    @property
+    def forbids_storing(self) -> bool:
+        control = self._response.headers.get("cache-control", "") if self._response else ""
+        return "no-store" in control.lower()
 
     def discard_connection(self) -> None:
         """Keep this connection out of the pool once the body has been read."""

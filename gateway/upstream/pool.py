@@ -1,10 +1,12 @@
 """Connections to every backend: one pool, for the life of the process."""
 
+import asyncio
 import io
 import os
 from collections.abc import Awaitable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 from weakref import WeakSet
 
@@ -13,7 +15,7 @@ from yarl import URL
 
 from gateway import __version__
 from gateway.bounded import LRU
-from gateway.errors import GatewayError
+from gateway.errors import NO_RETRY, GatewayError
 from gateway.settings import MB, Settings
 from gateway.timing.generation import Moments
 from gateway.timing.timeline import now
@@ -24,9 +26,10 @@ NETWORK_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError
 # A connection that was already dead fails within a round trip. One that fails later may have been
 # working on the request, which must not be sent, and billed, twice.
 _STALE_WITHIN_S = 2.0
-_IDLE_CONNECTION_S = 55.0  # just under the minute after which many load balancers drop one
+IDLE_CONNECTION_S = 55.0  # just under the minute after which many load balancers drop one
 # The official SDKs give up after ten silent minutes, so nobody is waiting beyond that.
-_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=600)
+_LONGEST_SILENCE_S = 600
+CONNECT_TIMEOUT_S = 10.0
 
 
 @dataclass(slots=True)
@@ -62,7 +65,7 @@ class Pool:
         self._settings = settings
         self._routes: LRU[str, tuple[URL, URL | None]] = LRU(1024)
         tls = tls_context(settings)
-        self._pooled = _session(_Connector(ssl=tls, keepalive_timeout=_IDLE_CONNECTION_S))
+        self._pooled = _session(_Connector(ssl=tls, keepalive_timeout=IDLE_CONNECTION_S))
         self._fresh = _session(_Connector(ssl=tls, force_close=True))
 
     async def send(
@@ -72,34 +75,56 @@ class Pool:
         headers: Mapping[str, str],
         body: bytes | None,
         moments: Moments,
+        connect_timeout_s: float = CONNECT_TIMEOUT_S,
     ) -> aiohttp.ClientResponse:
         """Return once the headers have come. The caller closes the response."""
-        route = self._routes.get(url)
-        if route is None:
-            target = URL(url, encoded=True)
-            route = (target, proxy_for(target, self._settings))
-            self._routes.put(url, route)
+        route, timeout = self._route(url), _timeout(connect_timeout_s)
         connecting = _Connecting(moments)
         _connecting.set(connecting)
         moments.started = now()
         try:
-            return await _request(self._pooled, method, route, headers, body)
+            return await _request(self._pooled, method, route, headers, body, timeout)
         except (aiohttp.ClientConnectionError, ConnectionError):
             if not connecting.reused or now() - moments.started > _STALE_WITHIN_S:
                 raise
         # Its neighbours in the pool are likely to be as dead, so do not try those.
         moments.sent = None
-        return await _request(self._fresh, method, route, headers, body)
+        return await _request(self._fresh, method, route, headers, body, timeout)
+
+    async def connect(self, url: str, *, renew: bool) -> None:
+        """Leave a connection in the pool. `renew` replaces one that has idled for long."""
+        target, proxy = self._route(url)
+        connector = self._pooled.connector
+        if connector is None or proxy is not None:  # a tunnel is opened only with its request
+            return
+        _connecting.set(connecting := _Connecting(Moments()))
+        request = aiohttp.ClientRequest("GET", target, loop=asyncio.get_running_loop())
+        connection = await connector.connect(request, [], _timeout(CONNECT_TIMEOUT_S))
+        if renew and connecting.reused:
+            connection.close()
+            connection = await connector.connect(request, [], _timeout(CONNECT_TIMEOUT_S))
+        connection.release()
+
+    def _route(self, url: str) -> tuple[URL, URL | None]:
+        route = self._routes.get(url)
+        if route is None:
+            target = URL(url, encoded=True)
+            self._routes.put(url, route := (target, proxy_for(target, self._settings)))
+        return route
 
     async def close(self) -> None:
         await self._pooled.close()
         await self._fresh.close()
 
 
+@lru_cache(maxsize=64)
+def _timeout(connect_s: float) -> aiohttp.ClientTimeout:
+    return aiohttp.ClientTimeout(total=None, connect=connect_s, sock_read=_LONGEST_SILENCE_S)
+
+
 def _session(connector: _Connector) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         connector=connector,
-        timeout=_TIMEOUT,
         # A compressor holds tokens back until it has enough of them.
         headers={"user-agent": f"latency-gateway/{__version__}", "accept-encoding": "identity"},
         cookie_jar=aiohttp.DummyCookieJar(),  # a cookie would be shared between teams
@@ -113,11 +138,12 @@ def _request(
     route: tuple[URL, URL | None],
     headers: Mapping[str, str],
     body: bytes | None,
+    timeout: aiohttp.ClientTimeout,
 ) -> Awaitable[aiohttp.ClientResponse]:
     data = io.BytesIO(body) if body and len(body) > MB else body  # written piece by piece
     url, proxy = route
     return session.request(
-        method, url, headers=headers, data=data, proxy=proxy, allow_redirects=False
+        method, url, headers=headers, data=data, proxy=proxy, timeout=timeout, allow_redirects=False
     )
 
 
@@ -150,7 +176,13 @@ def reply_too_large(max_size: int) -> GatewayError:
 def network_error(error: Exception, who: str) -> GatewayError:
     """Name the cause without the URL, which is the operator's business and may hold a secret."""
     if isinstance(error, TimeoutError):
-        return GatewayError(504, "backend_timeout", f"{who} did not answer in time.")
+        connecting = isinstance(error, aiohttp.ConnectionTimeoutError)
+        code, what = (
+            ("connect_timeout", "accept a connection")
+            if connecting
+            else ("backend_timeout", "answer")
+        )
+        return GatewayError(504, code, f"{who} did not {what} in time.", headers=NO_RETRY)
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         cause = "its certificate is not trusted (for a private CA, set GATEWAY_CA_BUNDLE)"
     elif isinstance(error, aiohttp.ClientSSLError):

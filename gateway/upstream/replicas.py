@@ -1,14 +1,77 @@
-"""Choosing among a backend's replicas."""
+"""Choosing a replica: one that is up, holds the prefix, and is neither crowded nor slow."""
 
-import itertools
+from collections.abc import Callable, Collection
 
+from gateway.bounded import LRU
 from gateway.policy.addresses import Address
-from gateway.policy.compiled import Backend
+from gateway.policy.compiled import Model
+from gateway.upstream.affinity import Affinity, Keys
+from gateway.upstream.health import Health
+
+# A replica is passed over above this many times the mean load. The slack is for small numbers,
+# where chance alone would cross the bound and cost a warm cache for nothing.
+_LOAD_BOUND, _LOAD_SLACK = 1.25, 4
+_SLOW = 2.5  # times the pace of the quickest
+_NOTICEABLE_S = 0.02
+_MOST_PASSED_OVER = 10  # a slow replica still gets a request now and then, to show it has recovered
 
 
 class Replicas:
-    def __init__(self) -> None:
-        self._turn = itertools.count()
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._health: LRU[tuple[str, str, str], Health] = LRU(16384)
+        self._affinities: LRU[str, Affinity] = LRU(256)
+        self._turn = 0
 
-    def choose(self, backend: Backend) -> Address:
-        return backend.replicas[next(self._turn) % len(backend.replicas)]
+    def health(self, model: Model, replica: Address) -> Health:
+        """Kept per model, since a provider limits and breaks one model at a time."""
+        key = (replica.origin, replica.path, model.backend_name)
+        health = self._health.get(key)
+        if health is None:
+            self._health.put(key, health := Health())
+        return health
+
+    def affinity(self, model: Model) -> Affinity:
+        affinity = self._affinities.get(model.backend.name)
+        if affinity is None:
+            self._affinities.put(model.backend.name, affinity := Affinity())
+        return affinity
+
+    def choose(
+        self,
+        model: Model,
+        keys: Keys | None,
+        tried: Collection[Address] = (),
+        *,
+        desperate: bool = False,
+    ) -> Address | None:
+        """With `desperate`, a replica that is thought to be out will do."""
+        replicas, now = model.backend.replicas, self._clock()
+        if len(replicas) == 1:
+            usable = desperate or self.health(model, replicas[0]).is_available(now)
+            return replicas[0] if usable and not tried else None
+        if keys:
+            order = self.affinity(model).ranked(keys, replicas)
+        else:
+            self._turn += 1
+            start = self._turn % len(replicas)
+            order = [*replicas[start:], *replicas[:start]]
+        untried = [
+            (replica, self.health(model, replica)) for replica in order if replica not in tried
+        ]
+        up = [(replica, health) for replica, health in untried if health.is_available(now)]
+        if not up:
+            return untried[0][0] if desperate and untried else None
+        bound = _LOAD_BOUND * sum(health.in_flight for _, health in up) / len(up) + _LOAD_SLACK
+        quickest = min((health.pace for _, health in up if health.pace), default=None)
+        for replica, health in up:
+            if health.in_flight < bound and not _is_passed_over(health, quickest):
+                return replica
+        return min(up, key=lambda pair: pair[1].in_flight)[0]
+
+
+def _is_passed_over(health: Health, quickest: float | None) -> bool:
+    pace = health.pace
+    is_slow = pace and quickest and pace > max(quickest * _SLOW, quickest + _NOTICEABLE_S)
+    health.passed_over = (health.passed_over + 1) % _MOST_PASSED_OVER if is_slow else 0
+    return health.passed_over > 0

@@ -22,9 +22,18 @@ _MAX_REPLY_SIZE = 32 * MB
 class ServiceError(Exception):
     """A service gave no usable answer. The message quotes nothing that it said."""
 
-    def __init__(self, message: str, *, timed_out: bool = False) -> None:
+    def __init__(self, message: str, *, timed_out: bool = False, status: int | None = None) -> None:
         super().__init__(message)
         self.timed_out = timed_out
+        self.status = status
+
+    @classmethod
+    def after(cls, timeout_s: float) -> "ServiceError":
+        return cls(f"no answer within {timeout_s * 1000:g} ms", timed_out=True)
+
+    @property
+    def tag(self) -> str:
+        return "timeout" if self.timed_out else "failed"
 
 
 class PoolTransport(httpx.AsyncBaseTransport):
@@ -68,25 +77,29 @@ class Services:
         timeout_s: float,
     ) -> Any:
         """Post JSON and return the JSON that comes back, or raise ServiceError."""
+        content = await self.deliver(address, path, headers, encode(payload), timeout_s)
+        try:
+            return decode(content)
+        except ValueError:
+            raise ServiceError("its reply is not JSON") from None
+
+    async def deliver(
+        self, address: Address, path: str, headers: Mapping[str, str], body: bytes, timeout_s: float
+    ) -> bytes:
         if address.basic_auth:
             headers = {**headers, "authorization": address.basic_auth}
-        request = httpx.Request("POST", address.url(path), headers=headers, content=encode(payload))
+        request = httpx.Request("POST", address.url(path), headers=headers, content=body)
         try:
             async with asyncio.timeout(timeout_s):
                 response = await self._transport.handle_async_request(request)
                 content = await response.aread()
         except TimeoutError:
-            raise ServiceError(
-                f"no answer within {timeout_s * 1000:g} ms", timed_out=True
-            ) from None
+            raise ServiceError.after(timeout_s) from None
         except httpx.TransportError as error:
             raise ServiceError(str(error).rstrip(".")) from None
         if not response.is_success:
-            raise ServiceError(f"it answered {response.status_code}")
-        try:
-            return decode(content)
-        except ValueError:
-            raise ServiceError("its reply is not JSON") from None
+            raise ServiceError(f"it answered {response.status_code}", status=response.status_code)
+        return content
 
     async def post_to_backend(
         self, model: Model, path: str, forwarded: Mapping[str, str], payload: Json, timeout_s: float

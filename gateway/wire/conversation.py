@@ -1,12 +1,12 @@
 """What Chat Completions, Responses and Messages share: turns that levers read and edit."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from gateway.errors import bad_field
 from gateway.policy.profiles import Profile
-from gateway.wire.jsoncodec import Json
+from gateway.wire.jsoncodec import Json, encode
 from gateway.wire.request import Generation, expect, expect_objects
 
 Role = Literal["system", "user", "assistant", "tool"]
@@ -14,6 +14,7 @@ Role = Literal["system", "user", "assistant", "tool"]
 SYSTEM_ROLES = ("system", "developer")
 TEXT_PARTS = ("text", "input_text", "output_text")
 CACHE_MARKERS = ("cache_control", "prompt_cache_breakpoint")
+_TEXT_HOLDERS = ("content", "output", "text")
 _IMAGE_PARTS = ("image_url", "input_image", "image")
 _PLAIN_PARTS = (*TEXT_PARTS, "refusal", "tool_use", "tool_result")
 
@@ -34,6 +35,28 @@ def text_of(content: Any) -> str:
     if content.get("type") == "text" and "data" in content:
         return text_of([content["data"], content.get("text")])
     return text_of([content[key] for key in ("text", "content", "source") if key in content])
+
+
+def texts_in(holder: Json) -> list[str]:
+    """Each separate text in a turn, down to those inside tool results."""
+    texts = []
+    for value in map(holder.get, _TEXT_HOLDERS):
+        if isinstance(value, str):
+            texts.append(value)
+        elif isinstance(value, list):
+            texts += [text for part in value if isinstance(part, dict) for text in texts_in(part)]
+    return texts
+
+
+def with_texts(value: Any, replacements: Mapping[str, str]) -> Any:
+    """A turn with some of the texts that `texts_in` gave replaced."""
+    if isinstance(value, str):
+        return replacements.get(value, value)
+    if isinstance(value, list):
+        return [with_texts(part, replacements) for part in value]
+    if not isinstance(value, dict):
+        return value
+    return value | {k: with_texts(value[k], replacements) for k in _TEXT_HOLDERS if k in value}
 
 
 def is_text_part(part: Json) -> bool:
@@ -105,8 +128,32 @@ class Conversation(Generation):
             needs.add("other")
         return needs
 
-    def image_count(self) -> int:
-        return sum(kind in _IMAGE_PARTS for item in self.items for kind in _part_types(item))
+    def image_count(self, items: list[Json] | None = None) -> int:
+        return sum(
+            kind in _IMAGE_PARTS for item in items or self.items for kind in _part_types(item)
+        )
+
+    def calls_in(self, item: Json) -> str:
+        """The tool calls in a turn, as JSON, or nothing."""
+        parts = item["content"] if isinstance(item.get("content"), list) else ()
+        calls = [part for part in parts if isinstance(part, dict) and "input" in part]
+        calls = item.get("tool_calls") or item.get("arguments") or calls
+        return encode(calls).decode() if calls else ""
+
+    def comparable(self, item: Json) -> str:
+        """What a turn says, however it is wrapped and wherever its cache marker is."""
+        return self.text_of_item(item) + self.calls_in(item)
+
+    def holds_thinking(self, after: int) -> bool:
+        """Whether a turn after this place carries thinking that its backend will check."""
+        kinds = (k for i in self.items[after + 1 :] for k in (i.get("type"), *_part_types(i)))
+        return any(kind in ("thinking", "redacted_thinking", "reasoning") for kind in kinds)
+
+    @property
+    def has_side_effects(self) -> bool:
+        """Whether the provider does more than answer: it runs tools, or keeps something."""
+        keeps = any(map(self.body.get, ("store", "background", "conversation", "mcp_servers")))
+        return keeps or not all(map(_is_client_tool, self.tools))
 
     def opening_length(self) -> int:
         """How many system messages open the list of turns."""
@@ -148,23 +195,25 @@ class Conversation(Generation):
             ]
             self.set_items(kept + self.items[opening:])
 
-    def append_system(self, text: str) -> None:
-        """Add text at the end of the opening system text, after any cache marker."""
+    def append_system(self, text: str, *, apart: bool = False) -> None:
+        """Add text at the end of the opening system text: with `apart`, as a part of its own."""
         items, opening = self.items, self.opening_length()
         if opening:
             last = items[opening - 1]
-            extended = {**last, "content": self._appended(last.get("content"), text)}
+            extended = {**last, "content": self._appended(last.get("content"), text, apart)}
             self.set_items([*items[: opening - 1], extended, *items[opening:]])
         elif self.system_field:
-            self.body[self.system_field] = self._appended(self.body.get(self.system_field), text)
+            self.body[self.system_field] = self._appended(
+                self.body.get(self.system_field), text, apart and self.api == "messages"
+            )
         else:
             self.set_items([{"role": "system", "content": text}, *items])
 
-    def add_late_system(self, text: str) -> None:
+    def add_late_system(self, text: str, *, last: bool = False) -> None:
         """Add a system message after the history, so that the history can stay cached."""
         items = self.items
         at = self.question_index()
-        if at is None or self.role_of(items[-1]) == "tool":
+        if last or at is None or self.role_of(items[-1]) == "tool":
             at = len(items)
         role = items[0]["role"] if self.opening_length() else "system"
         self.set_items([*items[:at], {"role": role, "content": text}, *items[at:]])
@@ -183,7 +232,9 @@ class Conversation(Generation):
             content = f"{text}\n\n{content or ''}"
         self.set_items([*items[:at], {**items[at], "content": content}, *items[at + 1 :]])
 
-    def _appended(self, content: Any, text: str) -> Any:
+    def _appended(self, content: Any, text: str, apart: bool) -> Any:
+        if apart and content and isinstance(content, str):
+            content = [{"type": self.text_part, "text": content}]
         if isinstance(content, list):
             return [*content, {"type": self.text_part, "text": text}]
         return f"{content}\n\n{text}" if content else text

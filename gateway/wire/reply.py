@@ -31,6 +31,8 @@ class Reply(ABC):
         self.was_cut_off = False
         self.usage = Usage()
         self.backend_ms: dict[str, float] = {}
+        self.text_size = 0
+        self.texts: list[str] | None = None  # a list collects the text, for whoever checks it
         self.frames: list[bytes] = []
         # Held back so that the timing comment can go before it.
         self.last_frame = b""
@@ -83,11 +85,16 @@ class Reply(ABC):
 
     def _saw_answer(self, text: str) -> None:
         self.has_answer = True
-        if self._meter and self._meter.overran(text):
-            self.was_cut_off = True
+        self._saw(text)
 
     def _saw_reasoning(self, text: str) -> None:
         self.has_reasoning = True
+        self._saw(text)
+
+    def _saw(self, text: str) -> None:
+        self.text_size += len(text)
+        if self.texts is not None:
+            self.texts.append(text)
         if self._meter and self._meter.overran(text):
             self.was_cut_off = True
 

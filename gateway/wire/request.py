@@ -70,6 +70,10 @@ class Request:
     def wants_stream(self) -> bool:
         return False
 
+    @property
+    def has_side_effects(self) -> bool:
+        return False
+
     def validate(self) -> None:
         """Check what the gateway itself reads. Everything else is the backend's to judge."""
         for name in self.body:

@@ -59,6 +59,11 @@ def usual_reply(request):
                 ]
             }
         )
+    if path.endswith("/rerank"):
+        count = len(request.json["documents"])
+        return Reply(
+            {"results": [{"index": n, "relevance_score": n / count} for n in range(count)]}
+        )
     if path.endswith("/embeddings"):
         return Reply({"object": "list", "data": [{"index": 0, "embedding": [0.5, 0.25]}]})
     if path.endswith("/count_tokens"):
@@ -79,6 +84,7 @@ def usual_reply(request):
 class Backend:
     def __init__(self, tls=None):
         self.received = []
+        self.connections = 0
         self.script = deque()  # replies for the next model calls, before the usual ones resume
         self.routes = {}  # the end of a path, to a Reply or to a function that makes one
         self._stopping = threading.Event()
@@ -133,6 +139,10 @@ class _Server(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
+
+    def setup(self):
+        super().setup()
+        self.server.backend.connections += 1
 
     def do_POST(self):
         backend = self.server.backend

@@ -1,9 +1,11 @@
 """The prefix lever: stable tools first, stable system text next, and what changes after both."""
 
 from gateway.levers.plan import Plan
+from gateway.levers.prefix.markers import name_cache, place_markers
 from gateway.levers.prefix.memory import Dialogue, LineMemory
 from gateway.levers.prefix.tools import ToolOrder
-from gateway.levers.prefix.volatile import split_volatile
+from gateway.levers.prefix.volatile import Split, split_volatile
+from gateway.policy.compiled import Model
 from gateway.policy.levers import Prefix
 from gateway.wire.conversation import Conversation
 
@@ -11,39 +13,80 @@ from gateway.wire.conversation import Conversation
 class PrefixLever:
     def __init__(self) -> None:
         self.memory = LineMemory()
+        # Backends found to take a late system message, where the policy does not say.
+        self.late_system_backends: set[str] = set()
         self._tool_order = ToolOrder()
 
     def apply(self, plan: Plan[Conversation]) -> None:
         options, request = plan.levers.prefix, plan.request
         if options is None:
             return
-        plan.decide("prefix", None, "nothing needed to change")
+        tag, done = None, []
         if request.tools:
             request.body["tools"], changed = self._tool_order.stable(request.tools)
             if changed:
-                plan.decide("prefix", "sorted", "tools were put in their stable order")
-        if options.move_volatile:
-            self._move_volatile(plan, options)
+                tag, done = "sorted", ["tools were put in their stable order"]
 
-    def _move_volatile(self, plan: Plan[Conversation], options: Prefix) -> None:
+        late = self._takes_late_system(plan.model) and request.api != "messages"
+        split = self._take_out_volatile(plan, options, late=late)
+        markers = 0
+        if options.markers and plan.model.profile.cache_markers:
+            markers = place_markers(plan, _end_of_history(plan, split, late=late))
+        if markers:
+            tag = tag or "marked"
+            done.append(f"{markers} cache marker{'s' * (markers > 1)} placed")
+        if split:
+            tag = "moved"
+            done.append(_put_back(plan, split, late=late, marked=markers > 0))
+        if options.cache_key and (field := name_cache(plan)):
+            done.append(f"{field} names the team")
+        plan.decide("prefix", tag, "; ".join(done) or "nothing needed to change")
+
+    def _takes_late_system(self, model: Model) -> bool:
+        profile = model.profile
+        if profile.late_system is None:
+            return model.backend.name in self.late_system_backends
+        return profile.late_system and not profile.binds_thinking
+
+    def _take_out_volatile(
+        self, plan: Plan[Conversation], options: Prefix, *, late: bool
+    ) -> Split | None:
         request, profile = plan.request, plan.model.profile
-        texts = request.system_texts()
-        if not texts:
-            return
+        if not (options.move_volatile and (texts := request.system_texts())):
+            return None
         # Learning may change a decision in mid-conversation, which would void signed thinking.
         dialogue = None if profile.binds_thinking else _dialogue_of(request)
         split = split_volatile(texts, plan.team, options, self.memory, dialogue)
-        late = profile.late_system and not profile.binds_thinking and request.api != "messages"
-        if split is None or (split.is_already_last and not late):
-            return
+        if split is None or (split.is_already_last and not (late or profile.cache_markers)):
+            return None
         request.set_system_texts(split.stable)
-        if late:
-            request.add_late_system("\n".join(split.moved))
-        else:
-            request.append_system("\n".join(split.moved))
-        lines = ", ".join(map(str, split.line_numbers[:20]))
-        place = "a system message after the history" if late else "the end of the system text"
-        plan.decide("prefix", "moved", f"system line {lines} moved to {place}")
+        return split
+
+
+def _put_back(plan: Plan[Conversation], split: Split, *, late: bool, marked: bool) -> str:
+    request, text = plan.request, "\n".join(split.moved)
+    if late:
+        # With no breakpoint, OpenAI's cache takes all the opening system messages as one.
+        joins_opening = plan.model.profile.cache_markers == "openai" and not marked
+        request.add_late_system(text, last=joins_opening)
+    else:
+        request.append_system(text, apart=plan.model.profile.cache_markers is not None)
+    plan.moved_text = text
+    place = "a system message after the history" if late else "the end of the system text"
+    return f"system line {', '.join(map(str, split.line_numbers[:20]))} moved to {place}"
+
+
+def _end_of_history(plan: Plan[Conversation], split: Split | None, *, late: bool) -> int | None:
+    """The last item that the conversation's next request will repeat, if marking it can pay."""
+    request = plan.request
+    items, question = request.items, request.question_index()
+    if question is None or len(items) <= request.opening_length() + 1 or (split and not late):
+        return None
+    adds_text = split or plan.levers.retrieval
+    if not adds_text and plan.model.profile.cache_markers == "openai":
+        return None  # it marks the last message by itself
+    in_tool_loop = request.role_of(items[-1]) == "tool"
+    return question - 1 if adds_text and not in_tool_loop else len(items) - 1
 
 
 def _dialogue_of(request: Conversation) -> Dialogue:

@@ -88,19 +88,22 @@ class LineMemory:
         self, family: Family, frame: str, line: str, lines: list[str], dialogue: Dialogue
     ) -> bool:
         """Note this value of a line, and say whether the line should move."""
+        if not _is_alone(frame, line, lines):
+            family.settle(line)
+            return False
         seen = family.values.get(hash(frame), ())
         if not (family.varying and _digest(frame) in family.varying):
             # A sentence is likelier than a label to have been edited once, so it needs more proof.
             values_needed = 2 if frame.endswith(":") else 3
             if hash(line) not in seen and len(family.values) < _MAX_PER_FAMILY:
                 seen = family.values[hash(frame)] = (*seen[: values_needed - 1], hash(line))
-            if len(seen) < values_needed or not _is_alone(frame, line, lines):
+            if len(seen) < values_needed:
                 family.settle(line)
                 return False
             self._learn(family, frame)
         # A conversation that began with the line in place has its cache that way.
         began_unmoved = dialogue.has_history and dialogue.key in family.early_dialogues
-        return not (began_unmoved and hash(line) in seen[:-1]) and _is_alone(frame, line, lines)
+        return not (began_unmoved and hash(line) in seen[:-1])
 
     def adopt(self, fact: str) -> None:
         anchor, _, frame = fact.partition(":")
@@ -126,5 +129,6 @@ class LineMemory:
 
 def _is_alone(frame: str, line: str, lines: list[str]) -> bool:
     """Several lines with one frame are a list or a transcript, where order matters."""
-    opening = line[: len(frame)]
-    return sum(frame_of(other) == frame for other in lines if other.startswith(opening)) == 1
+    opening = _NUMBER.split(line[: len(frame)], maxsplit=1)[0]
+    alike = (other for other in lines if other.startswith(opening) and frame_of(other) == frame)
+    return len(list(islice(alike, 2))) == 1

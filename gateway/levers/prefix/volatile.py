@@ -55,6 +55,7 @@ class _Finder:
         dialogue: Dialogue | None,
     ) -> None:
         self._lines = lines
+        self._head = lines[:_HORIZON]
         self._options = options
         self._memory = memory
         self._family = family
@@ -74,7 +75,7 @@ class _Finder:
         elif is_known_volatile(line, at_top=at < 2):
             self._move(at, explains_itself=True)
         elif self._dialogue is not None and (frame := frame_of(line)):
-            if self._memory.varies(self._family, frame, line, self._lines, self._dialogue):
+            if self._memory.varies(self._family, frame, line, self._head, self._dialogue):
                 self._move(at, explains_itself=False)
         else:
             self._family.settle(line)

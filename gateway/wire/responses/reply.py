@@ -58,6 +58,8 @@ class ResponsesReply(Reply):
         # A summary is not the reasoning itself, and audio is not text: neither spends the limit.
         uncounted = "summary" in kind or "audio" in kind
         text = delta if isinstance(delta, str) and not uncounted else ""
+        if self.texts is not None and "summary" in kind and isinstance(delta, str):
+            self.texts.append(delta)
         if delta and "reasoning" in kind:
             self._saw_reasoning(text)
         elif delta:

@@ -3,7 +3,8 @@
 import msgspec
 
 from gateway.bounded import LRU
-from gateway.errors import GatewayError
+from gateway.errors import GatewayError, bad_field
+from gateway.exchange import Exchange
 from gateway.policy.addresses import Address
 from gateway.policy.compiled import Model, Policy
 from gateway.store.base import StoreError
@@ -38,10 +39,26 @@ class Owners:
         self._books = books
         self._recent: LRU[str, Owner] = LRU(20_000)
 
-    def remember(self, response_id: str, owner: Owner) -> None:
+    def remember(self, exchange: Exchange, response_id: str) -> None:
+        record = exchange.record
+        asked = exchange.policy.model(record.asked_model or "").name
+        owner = Owner(
+            exchange.team, asked, record.model or "", record.backend or "", record.replica or ""
+        )
         key = _key(owner.team, response_id)
         self._recent.put(key, owner)
         self._books.put(_KIND, key, msgspec.json.encode(owner), _TTL_S)
+
+    async def continue_at(self, exchange: Exchange, response_id: str, asked: Model) -> Model:
+        """A stored conversation goes on where it is stored, even if a lever sent it there."""
+        owner = await self.find(exchange.team, response_id, "previous_response_id")
+        model, exchange.pinned_replica = owner.locate(exchange.policy)
+        if asked.backend is model.backend:
+            return asked
+        if asked.name == owner.asked_model:
+            return model
+        problem = f"is held by backend '{owner.backend}', which does not serve '{asked.name}'"
+        raise bad_field("previous_response_id", problem)
 
     async def find(self, team: str, response_id: str, param: str | None = None) -> Owner:
         """Another team's response is not found, just like one that never existed."""

@@ -1,0 +1,1 @@
+"""Requests that are answered later, on any backend."""

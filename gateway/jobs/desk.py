@@ -1,0 +1,109 @@
+"""Accepting a job, and what its team may ask of it."""
+
+import asyncio
+import re
+import time
+
+from gateway.admission.limits import too_many
+from gateway.errors import GatewayError
+from gateway.exchange import Exchange
+from gateway.jobs.store import Job, JobStore
+from gateway.settings import Settings
+from gateway.store.base import StoreError
+from gateway.wire.jsoncodec import Json, decode, encode
+
+ROUTE = "/gateway/jobs"
+
+_KEPT_HEADERS = (
+    b"anthropic-version",
+    b"anthropic-beta",
+    b"openai-beta",
+    b"traceparent",
+    b"x-gateway-route",
+)
+_PREFERS_ASYNC = re.compile(rb"(?:^|,)\s*respond-async\s*(?:$|[,;])", re.IGNORECASE)
+
+
+def prefers_async(exchange: Exchange) -> bool:
+    prefer = exchange.client.headers.get(b"prefer")
+    return prefer is not None and _PREFERS_ASYNC.search(prefer) is not None
+
+
+class JobDesk:
+    def __init__(self, settings: Settings) -> None:
+        self.store = JobStore(settings.data_dir)
+        self.news = asyncio.Event()  # for this worker's runner; the others find out by polling
+        self._settings = settings
+
+    async def accept(self, exchange: Exchange) -> None:
+        request, record = exchange.request, exchange.record
+        assert request
+        headers = {
+            n.decode(): v.decode("latin-1")
+            for n, v in exchange.client.headers.items()
+            if n in _KEPT_HEADERS
+        }
+        body = {
+            name: value
+            for name, value in request.body.items()
+            if name not in ("stream", "stream_options")
+        }
+        job = Job(
+            id=record.id.replace("req_", "job_", 1),
+            team=exchange.team,
+            route=record.route,
+            status="queued",
+            created_at=record.at,
+            due_at=record.at,
+            repeatable=not request.has_side_effects,
+            headers=encode(headers),
+            request=encode(body),
+        )
+        record.route = ROUTE
+        try:
+            added = await self.store.add(job, self._settings.max_jobs)
+        except StoreError:
+            message = "The job cannot be stored, so it was not accepted."
+            raise GatewayError(503, "store_unavailable", message) from None
+        if not added:
+            raise too_many(f"{self._settings.max_jobs} unfinished jobs", 5)
+        self.news.set()
+        location = f"{ROUTE}/{job.id}".encode()
+        exchange.extra_headers += [
+            (b"location", location),
+            (b"preference-applied", b"respond-async"),
+        ]
+        await exchange.answer_json(202, encode(self.describe(job)))
+
+    async def find(self, job_id: str, team: str | None) -> Job:
+        job = await self.store.get(job_id, team) if team and self.store.path.exists() else None
+        if job is None or (
+            job.finished_at and job.finished_at + self._settings.job_ttl < time.time()
+        ):
+            raise GatewayError(
+                404, "job_not_found", "Your team has no such job, or it has expired."
+            )
+        return job
+
+    async def cancel(self, job_id: str, team: str | None) -> Job:
+        """A job that has already ended stays as it ended."""
+        job = await self.find(job_id, team)
+        job.status = "cancelled"
+        await self.store.finish(job, time.time())
+        self.news.set()
+        return await self.find(job_id, team)
+
+    def describe(self, job: Job) -> Json:
+        outcome = decode(job.result) if job.result else {}
+        return {
+            "id": job.id,
+            "object": "gateway.job",
+            "status": job.status,
+            "created_at": int(job.created_at),
+            "finished_at": job.finished_at and int(job.finished_at),
+            "expires_at": job.finished_at and int(job.finished_at + self._settings.job_ttl),
+            "request_id": job.request_id,
+            "status_code": job.status_code,
+            "result": outcome if job.status == "completed" else None,
+            "error": outcome.get("error") if job.status == "failed" else None,
+        }

@@ -1,0 +1,170 @@
+"""Running jobs through the same pipeline as any request, at batch priority."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Awaitable, Callable
+
+from starlette.types import Message
+
+from gateway.downstream.client import Client
+from gateway.errors import GatewayError
+from gateway.jobs.desk import JobDesk
+from gateway.jobs.store import Job
+from gateway.jobs.webhook import RETRY_DELAYS_S, notify
+from gateway.policy.live import LivePolicy
+from gateway.settings import Settings
+from gateway.store.base import StoreError
+from gateway.upstream.failures import retry_after_s
+from gateway.upstream.services import ServiceError, Services
+from gateway.wire.apis import DIALECTS
+from gateway.wire.envelopes import openai_envelope
+from gateway.wire.jsoncodec import decode, encode
+from gateway.wire.request import Request
+
+log = logging.getLogger(__name__)
+
+LEASE_S = 5.0  # how long after its worker dies a job is taken up again
+_POLL_INTERVAL_S = 0.5
+_MAX_TRIES = 5  # so that a job which kills its worker cannot do so for ever
+
+
+class _Caller:
+    """Stands where the client's connection would be."""
+
+    def __init__(self, body: bytes) -> None:
+        self.status = 0
+        self.headers: dict[bytes, bytes] = {}
+        self.body = b""
+        self.gone = asyncio.Event()
+        self._unsent: bytes | None = body
+
+    async def receive(self) -> Message:
+        if self._unsent is not None:
+            body, self._unsent = self._unsent, None
+            return {"type": "http.request", "body": body}
+        await self.gone.wait()
+        return {"type": "http.disconnect"}
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.status, self.headers = message["status"], dict(message["headers"])
+        else:
+            self.body = message["body"]
+            self.gone.set()
+
+
+class JobRunner:
+    def __init__(
+        self,
+        settings: Settings,
+        policy: LivePolicy,
+        desk: JobDesk,
+        services: Services,
+        handle: Callable[[Client, type[Request]], Awaitable[None]],
+    ) -> None:
+        self._settings = settings
+        self._policy = policy
+        self._desk = desk
+        self._store = desk.store
+        self._services = services
+        self._handle = handle
+        self._lease = os.urandom(8).hex()
+        self._running: dict[str, asyncio.Task[None]] = {}
+
+    async def run(self) -> None:
+        try:
+            while True:
+                self._desk.news.clear()
+                if self._store.path.exists():  # it does not until the first job
+                    with contextlib.suppress(
+                        StoreError
+                    ):  # a lease runs out, and all is tried again
+                        await self._tend()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_POLL_INTERVAL_S):
+                        await self._desk.news.wait()
+        finally:
+            for task in (tasks := list(self._running.values())):
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _tend(self) -> None:
+        now = time.time()
+        if ids := list(self._running):
+            ours = await self._store.renew(self._lease, ids, now + LEASE_S)
+            for job_id in self._running.keys() & set(ids) - ours:
+                self._running[job_id].cancel()
+        await self._store.expire(now - self._settings.job_ttl)
+        free = self._settings.job_concurrency - len(self._running)
+        for job in await self._store.claim(self._lease, now, now + LEASE_S, free):
+            if job.id in self._running:  # it has only just ended, and its webhook is due
+                await self._store.put_back(job, now, job.tries - 1)
+            else:
+                self._running[job.id] = asyncio.create_task(self._take_up(job))
+
+    async def _take_up(self, job: Job) -> None:
+        try:
+            with contextlib.suppress(StoreError):
+                await (self._notify(job) if job.finished_at else self._answer(job))
+        finally:
+            del self._running[job.id]
+            self._desk.news.set()
+
+    async def _answer(self, job: Job) -> None:
+        if job.tries > (_MAX_TRIES if job.repeatable else 1):
+            why = (
+                "too often"
+                if job.repeatable
+                else "and may have had effects, so it was not repeated"
+            )
+            error = GatewayError(500, "job_interrupted", f"The job was interrupted {why}.")
+            await self._finish(job, error.status, encode(openai_envelope(error)))
+            return
+        caller = await self._call_pipeline(job)
+        refusal = GatewayError(caller.status, "", "", headers=list(caller.headers.items()))
+        wait_s = retry_after_s(refusal) if caller.status in (429, 503) else None
+        if wait_s is not None and time.time() + wait_s < job.created_at + self._settings.job_ttl:
+            await self._store.put_back(job, time.time() + max(wait_s, 0.5), job.tries - 1)
+        else:
+            job.request_id = caller.headers[b"x-gateway-request-id"].decode()
+            await self._finish(job, caller.status, caller.body)
+
+    async def _call_pipeline(self, job: Job) -> _Caller:
+        caller = _Caller(job.request or b"")
+        headers = [
+            (n.encode(), v.encode("latin-1")) for n, v in decode(job.headers or b"{}").items()
+        ]
+        client = Client(
+            {"headers": headers, "method": "POST"}, caller.receive, caller.send, job_of=job.team
+        )
+        # A task of its own, because the pipeline takes a cancellation for its client's leaving.
+        answering = asyncio.ensure_future(self._handle(client, DIALECTS[job.route]))
+        try:
+            await asyncio.shield(answering)
+        except asyncio.CancelledError:  # the job was cancelled, or this worker is stopping
+            caller.gone.set()
+            await asyncio.wait([answering])
+            await self._store.put_back(job, time.time(), job.tries - job.repeatable)
+            raise
+        return caller
+
+    async def _finish(self, job: Job, status_code: int, result: bytes) -> None:
+        job.status = "completed" if status_code < 300 else "failed"
+        job.status_code, job.result = status_code, result
+        await self._store.finish(job, time.time())
+
+    async def _notify(self, job: Job) -> None:
+        team = self._policy.current.team_specs.get(job.team)
+        due_at = None
+        try:
+            if team and team.webhook:
+                await notify(job, team.webhook, self._services, time.time())
+        except ServiceError as error:
+            if job.tries <= len(RETRY_DELAYS_S):
+                due_at = time.time() + RETRY_DELAYS_S[job.tries - 1]
+            else:
+                log.warning("The webhook for %s was given up: %s.", job.id, error)
+        await self._store.put_back(job, due_at, job.tries)

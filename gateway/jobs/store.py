@@ -1,0 +1,150 @@
+"""Jobs on disk. A job is committed before it is accepted, and leased to the worker that runs it."""
+
+import asyncio
+import sqlite3
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from gateway.store.base import StoreError
+
+T = TypeVar("T")
+
+FORMAT_VERSION = 1
+_SCHEMA = f"""
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS jobs (
+    id TEXT PRIMARY KEY, team TEXT NOT NULL, route TEXT NOT NULL, status TEXT NOT NULL,
+    created_at REAL NOT NULL, finished_at REAL,
+    due_at REAL,  -- when a worker may next take it up: to run it, or to send its webhook
+    lease TEXT, tries INTEGER NOT NULL DEFAULT 0, repeatable INTEGER NOT NULL,
+    request_id TEXT, status_code INTEGER, headers BLOB, request BLOB, result BLOB
+);
+CREATE INDEX IF NOT EXISTS jobs_due ON jobs (due_at) WHERE due_at IS NOT NULL;
+CREATE INDEX IF NOT EXISTS jobs_by_team ON jobs (team, finished_at);
+CREATE INDEX IF NOT EXISTS jobs_by_end ON jobs (finished_at);
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+_FINISH = """
+UPDATE jobs SET status = :status, finished_at = :now, due_at = :now, lease = NULL, tries = 0,
+    request_id = :request_id, status_code = :status_code, result = :result,
+    request = NULL, headers = NULL
+WHERE id = :id AND finished_at IS NULL
+"""
+
+
+@dataclass(slots=True)
+class Job:
+    id: str
+    team: str
+    route: str
+    status: str  # queued, in_progress, completed, failed or cancelled
+    created_at: float
+    finished_at: float | None = None
+    due_at: float | None = None
+    lease: str | None = None
+    tries: int = 0
+    repeatable: bool = True
+    request_id: str | None = None
+    status_code: int | None = None
+    headers: bytes | None = None
+    request: bytes | None = None  # erased when the job ends
+    result: bytes | None = None
+
+
+class JobStore:
+    def __init__(self, data_dir: Path) -> None:
+        self.path = data_dir / "jobs.sqlite3"
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="jobs")
+        self._db: sqlite3.Connection | None = None
+
+    async def add(self, job: Job, most_unfinished: int) -> bool:
+        names = Job.__slots__
+        sql = (
+            f"INSERT INTO jobs ({', '.join(names)}) SELECT {', '.join('?' * len(names))}"
+            " WHERE (SELECT count(*) FROM jobs WHERE team = ? AND finished_at IS NULL) < ?"
+        )
+        values = [*(getattr(job, name) for name in names), job.team, most_unfinished]
+        return await self._change(sql, values)
+
+    async def get(self, job_id: str, team: str) -> Job | None:
+        found = await self._jobs("SELECT * FROM jobs WHERE id = ? AND team = ?", [job_id, team])
+        return found[0] if found else None
+
+    async def claim(self, lease: str, now: float, until: float, count: int) -> list[Job]:
+        """Take up what is due. That includes a job whose worker died and let its lease run out."""
+        return await self._jobs(
+            "UPDATE jobs SET lease = ?, due_at = ?, tries = tries + 1,"
+            " status = iif(finished_at IS NULL, 'in_progress', status)"
+            " WHERE id IN (SELECT id FROM jobs WHERE due_at <= ? ORDER BY due_at LIMIT ?)"
+            " RETURNING *",
+            [lease, until, now, count],
+        )
+
+    async def renew(self, lease: str, job_ids: list[str], until: float) -> set[str]:
+        """Return the jobs that are still this worker's. The others were cancelled."""
+        places = ", ".join("?" * len(job_ids))
+        sql = f"UPDATE jobs SET due_at = ? WHERE lease = ? AND id IN ({places}) RETURNING id"
+        rows = await self._run(lambda db: db.execute(sql, [until, lease, *job_ids]).fetchall())
+        return {row["id"] for row in rows}
+
+    async def put_back(self, job: Job, due_at: float | None, tries: int) -> None:
+        sql = (
+            "UPDATE jobs SET due_at = ?, tries = ?, lease = NULL,"
+            " status = iif(finished_at IS NULL, 'queued', status) WHERE id = ? AND lease = ?"
+        )
+        await self._change(sql, [due_at, tries, job.id, job.lease])
+
+    async def finish(self, job: Job, now: float) -> bool:
+        fields = ("id", "status", "request_id", "status_code", "result")
+        return await self._change(
+            _FINISH, {"now": now, **{name: getattr(job, name) for name in fields}}
+        )
+
+    async def delete(self, job_id: str) -> None:
+        await self._change("DELETE FROM jobs WHERE id = ?", [job_id])
+
+    async def expire(self, finished_before: float) -> None:
+        await self._change("DELETE FROM jobs WHERE finished_at < ?", [finished_before])
+
+    async def close(self) -> None:
+        if self._db is not None:
+            await asyncio.wrap_future(self._thread.submit(self._db.close))
+        self._thread.shutdown()
+
+    async def _jobs(self, sql: str, values: Any) -> list[Job]:
+        return await self._run(
+            lambda db: [Job(**row) for row in db.execute(sql, values).fetchall()]
+        )
+
+    async def _change(self, sql: str, values: Any) -> bool:
+        return await self._run(lambda db: db.execute(sql, values).rowcount > 0)
+
+    async def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        def in_thread() -> T:
+            try:
+                self._db = self._db or self._connect()
+                return work(self._db)
+            except (sqlite3.Error, OSError) as error:
+                raise StoreError(f"{self.path}: {error}") from error
+
+        return await asyncio.wrap_future(self._thread.submit(in_thread))
+
+    def _connect(self) -> sqlite3.Connection:
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.path.touch(mode=0o600)
+        db = sqlite3.connect(self.path, timeout=5, isolation_level=None)  # each statement commits
+        db.row_factory = sqlite3.Row
+        (version,) = db.execute("PRAGMA user_version").fetchone()
+        if version > FORMAT_VERSION:
+            db.close()
+            raise StoreError(f"{self.path} was written by a newer gateway (format {version})")
+        db.executescript(
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;"
+        )
+        if version < FORMAT_VERSION:
+            db.executescript(_SCHEMA)
+        return db

@@ -1,0 +1,114 @@
+"""Telling a provider's cache where the stable part of a prompt ends, and whose it is."""
+
+import hashlib
+from functools import lru_cache
+from typing import Any
+
+from gateway.levers.plan import Plan
+from gateway.wire.conversation import Conversation
+from gateway.wire.jsoncodec import Json, encode
+from gateway.wire.tokens import estimate_tokens
+
+# The field, its value, and how many a request may hold. OpenAI keeps its fourth for itself.
+_STYLES: dict[str, tuple[str, Json, int]] = {
+    "anthropic": ("cache_control", {"type": "ephemeral"}, 4),
+    "openai": ("prompt_cache_breakpoint", {"mode": "explicit"}, 3),
+}
+_MARKABLE = ("text", "input_text", "image", "document", "tool_use", "tool_result")  # never thinking
+_MOST_CHARS_PER_TOKEN = 8
+
+
+def place_markers(plan: Plan[Conversation], history_end: int | None) -> int:
+    """Mark the end of the system text, and of the item at `history_end`. Return how many."""
+    request, profile = plan.request, plan.model.profile
+    if profile.cache_markers is None:
+        return 0
+    field, marker, most = _STYLES[profile.cache_markers]
+    theirs = _markers_in([request.body.get("system"), request.tools, request.items], field)
+    if automatic := request.body.get(field):  # which stands for a marker on the last block
+        theirs.append(automatic)
+        history_end = None
+    if any(isinstance(other, dict) and other.get("ttl") == "1h" for other in theirs):
+        # A short-lived marker may not come before a long-lived one.
+        marker, history_end = {**marker, "ttl": "1h"}, None
+    placed, room = 0, most - len(theirs)
+    texts = [encode(request.tools).decode(), *request.system_texts()]
+    if room > 0 and _reaches(texts, profile.cache_min_tokens):
+        placed += _mark_system(request, {field: marker})
+    if room > placed and history_end is not None:
+        history = request.items[request.opening_length() : history_end + 1]
+        if history and _reaches(
+            [*texts, *map(request.text_of_item, history)], profile.cache_min_tokens
+        ):
+            placed += _mark_item(request, history_end, {field: marker})
+    return placed
+
+
+def name_cache(plan: Plan[Conversation]) -> str | None:
+    """Give the team a cache of its own where the backend takes a name for one."""
+    field, body = plan.model.profile.cache_key_field, plan.request.body
+    if field is None or plan.request.api == "messages":
+        return None
+    if field == "cache_salt":  # a boundary, so a client must not be able to name another team's
+        body[field] = _cache_name(plan.team, str(body.get(field) or "")[:256])
+    elif body.get(field) is None:
+        body[field] = _cache_name(plan.team, "")
+    return field
+
+
+@lru_cache(maxsize=4096)
+def _cache_name(team: str, salt: str) -> str:
+    return "team-" + hashlib.sha256(encode([team, salt])).hexdigest()[:32]
+
+
+def _reaches(texts: list[str], tokens: int) -> bool:
+    """Below a model's minimum a marker does nothing, and uses up one of the few allowed."""
+    if sum(map(len, texts)) >= tokens * _MOST_CHARS_PER_TOKEN:
+        return True
+    return sum(map(estimate_tokens, texts)) >= tokens
+
+
+def _markers_in(value: Any, field: str) -> list[Any]:
+    if isinstance(value, list):
+        return [marker for entry in value for marker in _markers_in(entry, field)]
+    if not isinstance(value, dict):
+        return []
+    inner = _markers_in([value.get(key) for key in ("content", "output", "tool_calls")], field)
+    return [value[field], *inner] if value.get(field) else inner
+
+
+def _mark_system(request: Conversation, marker: Json) -> bool:
+    if opening := request.opening_length():
+        return _mark_item(request, opening - 1, marker)
+    if request.api != "messages":  # `instructions` is a bare string, with nowhere to put one
+        return False
+    if request.body.get("system"):
+        marked = _marked(request.body["system"], marker, request.text_part)
+        request.body["system"] = marked or request.body["system"]
+        return marked is not None
+    if not request.tools or marker.keys() & request.tools[-1].keys():
+        return False
+    request.body["tools"] = [*request.tools[:-1], request.tools[-1] | marker]
+    return True
+
+
+def _mark_item(request: Conversation, at: int, marker: Json) -> bool:
+    """Mark the item, or the nearest of the few before it that can carry a marker."""
+    items = request.items
+    for place in range(at, max(at - 3, -1), -1):
+        item = items[place]
+        if request.api == "responses" and item.get("role") in (None, "assistant"):
+            continue
+        if _markers_in(item, next(iter(marker))):
+            return False
+        if marked := _marked(item.get("content"), marker, request.text_part):
+            request.set_items([*items[:place], {**item, "content": marked}, *items[place + 1 :]])
+            return True
+    return False
+
+
+def _marked(content: Any, marker: Json, text_part: str) -> list[Json] | None:
+    parts = [{"type": text_part, "text": content}] if isinstance(content, str) else content
+    if not parts or parts[-1].get("type") not in _MARKABLE or parts[-1].get("text") == "":
+        return None
+    return None if marker.keys() & parts[-1].keys() else [*parts[:-1], parts[-1] | marker]

@@ -1,0 +1,1 @@
+"""Trim: shorten a long prompt, which shortens prefill."""

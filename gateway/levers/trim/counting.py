@@ -1,0 +1,76 @@
+"""Counting tokens: with tiktoken once its vocabulary is there, and by estimate until then."""
+
+import asyncio
+import hashlib
+import logging
+import os
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from gateway.bounded import LRU
+from gateway.policy.live import LivePolicy
+from gateway.wire.tokens import estimate_tokens
+
+log = logging.getLogger(__name__)
+
+_VOCABULARY = "o200k_base"
+_VOCABULARY_URL = f"https://openaipublic.blob.core.windows.net/encodings/{_VOCABULARY}.tiktoken"
+_VOCABULARY_SHA256 = "446a9538cb6c348e3516120d7c08b09f57c36495e2acfffe59a5bf8b0cfb1a2d"
+_SLICE = 4000  # tiktoken's time grows with the square of a run such as "aaaa..."
+
+
+class TokenCounter:
+    def __init__(self) -> None:
+        self.encode: Callable[[str], list[int]] | None = None
+        self._counts: LRU[int, int] = LRU(100_000)
+
+    async def load_when_needed(self, live: LivePolicy, *, offline: bool) -> None:
+        """The vocabulary takes half a second and much memory, so only a policy that trims asks."""
+        while not any(rule.levers.trim for rule in live.current.rules):
+            await asyncio.sleep(1)
+        # A daemon, so that a download that hangs cannot hold up shutdown.
+        threading.Thread(target=self.load, kwargs={"offline": offline}, daemon=True).start()
+
+    def load(self, *, offline: bool) -> None:
+        if offline and not _is_cached():
+            return
+        import tiktoken
+
+        try:
+            self.encode = tiktoken.get_encoding(_VOCABULARY).encode_ordinary
+        except (OSError, ValueError) as error:
+            log.warning("Token counts stay estimates: no vocabulary (%s).", type(error).__name__)
+
+    def count(self, text: str) -> int:
+        if self.encode is None:
+            return estimate_tokens(text)
+        tokens = self._counts.get(hash(text))
+        if tokens is None:
+            tokens = self._count_exactly(text)
+            self._counts.put(hash(text), tokens)
+        return tokens
+
+    async def count_ahead(self, texts: list[str]) -> None:
+        """Count what is new in a thread, so that `count` finds it remembered."""
+        new = [text for text in texts if self._counts.get(hash(text)) is None]
+        if self.encode and sum(map(len, new)) > _SLICE:
+            counts = await asyncio.to_thread(lambda: list(map(self._count_exactly, new)))
+            for text, tokens in zip(new, counts, strict=True):
+                self._counts.put(hash(text), tokens)
+
+    def _count_exactly(self, text: str) -> int:
+        assert self.encode
+        return sum(len(self.encode(text[at : at + _SLICE])) for at in range(0, len(text), _SLICE))
+
+
+def _is_cached() -> bool:
+    """Whether tiktoken would find the vocabulary, intact, without downloading it."""
+    default = os.environ.get("DATA_GYM_CACHE_DIR", Path(tempfile.gettempdir(), "data-gym-cache"))
+    folder = os.environ.get("TIKTOKEN_CACHE_DIR", default)
+    try:
+        content = Path(folder, hashlib.sha1(_VOCABULARY_URL.encode()).hexdigest()).read_bytes()
+    except OSError:
+        return False
+    return bool(folder) and hashlib.sha256(content).hexdigest() == _VOCABULARY_SHA256

@@ -1,0 +1,161 @@
+"""The trim lever: select within long inputs, then drop the oldest turns."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, cast
+
+from gateway.bounded import LRU
+from gateway.errors import GatewayError
+from gateway.levers.plan import SKIPPED, Plan
+from gateway.levers.trim.counting import TokenCounter
+from gateway.levers.trim.history import droppable_groups, groups_to_drop
+from gateway.levers.trim.selection import select
+from gateway.policy.levers import Trim
+from gateway.settings import MB
+from gateway.wire import reasoning
+from gateway.wire.conversation import Conversation, texts_in, with_texts
+from gateway.wire.jsoncodec import encode
+from gateway.wire.tokens import TOKENS_PER_IMAGE, TOKENS_PER_TURN, estimate_tokens
+
+_LONG_INPUT_TOKENS = 2000  # with no limit to meet, a shorter input is left whole
+_LONGEST_QUESTION_CHARS = 1000
+_INPUT_SHARE_OF_ROOM = 0.9  # the rest is for the turns that follow it
+
+
+class _LongText(NamedTuple):
+    text: str
+    question: str
+    tokens: int  # to shorten it to
+
+
+class TrimLever:
+    def __init__(self) -> None:
+        self.counter = TokenCounter()
+        self._selections: LRU[int, str] = LRU(16 * MB)  # "" where selection stepped aside
+
+    async def work_ahead(self, request: Conversation, options: Trim) -> None:
+        """Do the slow parts in a thread, so that `apply` finds them remembered."""
+        if not _may_be_too_long(request, options):
+            return
+        await self.counter.count_ahead([text for item in request.items for text in texts_in(item)])
+        for long in self._long_texts(request, options) if options.select else ():
+            if self._selections.get(hash(long)) is None:
+                self._keep(long, await asyncio.to_thread(select, *long, estimate_tokens))
+
+    def apply(self, plan: Plan[Conversation]) -> None:
+        options, request, profile = plan.levers.trim, plan.request, plan.model.profile
+        if options is None or not _may_be_too_long(request, options):
+            return
+        if profile.binds_thinking and reasoning.effort_in_force(request.body, profile) != "none":
+            plan.decide("trim", SKIPPED, "this model's thinking is bound to the history before it")
+            return
+        if options.select:
+            as_sent = plan.origin[1] if plan.origin else request  # which is what `work_ahead` saw
+            self._select(plan, list(self._long_texts(cast("Conversation", as_sent), options)))
+        if options.max_input_tokens:
+            self._drop_turns(plan, options.max_input_tokens)
+
+    def _select(self, plan: Plan[Conversation], long_texts: list[_LongText]) -> None:
+        shorter = {}
+        for long in long_texts:
+            selected = self._selections.get(hash(long))
+            if selected is None:
+                selected = self._keep(long, select(*long, estimate_tokens))
+            if selected:
+                shorter[long.text] = selected
+        if shorter:
+            request = plan.request
+            request.set_items([with_texts(item, shorter) for item in request.items])
+            share = sum(map(len, shorter.values())) / sum(map(len, shorter))
+            plan.decide(
+                "select", f"{share * 100:.0f}pct", f"{share:.0%} of the long input was kept"
+            )
+        elif long_texts:
+            plan.decide("select", SKIPPED, "the question does not point to a part of the input")
+
+    def _keep(self, long: _LongText, selected: str | None) -> str:
+        self._selections.put(hash(long), selected or "", weight=len(selected or "") + 200)
+        return selected or ""
+
+    def _long_texts(self, request: Conversation, options: Trim) -> Iterator[_LongText]:
+        """Each depends only on its own turn, so later requests shorten it in the same way."""
+        room = (options.max_input_tokens or 0) - self._fixed_size(request)
+        question = ""
+        for role, texts in _inputs(request):
+            short = [text for text in texts if len(text) <= _LONGEST_QUESTION_CHARS]
+            if role == "user":
+                question = "\n".join(short)
+            long = [text for text in texts if len(text) > _LONGEST_QUESTION_CHARS]
+            size = sum(map(self.counter.count, long))
+            asked = sum(map(self.counter.count, short)) + TOKENS_PER_TURN * len(texts)
+            if options.max_input_tokens:
+                share = (
+                    (room * _INPUT_SHARE_OF_ROOM - asked) / size
+                    if size > max(room - asked, 0)
+                    else 1
+                )
+            else:
+                share = options.keep if size > _LONG_INPUT_TOKENS else 1
+            for text in long if 0 < share < 1 else ():
+                # Rounded, so that a clock in the system text does not change the selection.
+                tokens = int(estimate_tokens(text) * share) // 16 * 16
+                yield _LongText(text, question, tokens)
+
+    def _drop_turns(self, plan: Plan[Conversation], limit: int) -> None:
+        request = plan.request
+        sizes = [_item_size(request, at, self.counter.count) for at in range(len(request.items))]
+        room = limit - self._fixed_size(request)
+        total = limit - room + sum(sizes[request.opening_length() :])
+        about = "about " if self.counter.encode is None else ""
+        if total <= limit:
+            plan.decide("trim", None, f"{about}{total} tokens are within the limit")
+            return
+        groups = droppable_groups(request)
+        count = groups_to_drop(
+            [sum(sizes[at] for at in group) for group in groups], total - limit, room
+        )
+        dropped = {at for group in groups[:count] for at in group}
+        left = total - sum(sizes[at] for at in dropped)
+        if left > limit:
+            plan.decide("trim", "refused", f"{about}{left} tokens cannot be dropped")
+            message = (
+                f"The system text, tools and latest turn alone come to {about}{left} tokens, "
+                f"and the policy allows {limit} (trim.max_input_tokens)."
+            )
+            raise GatewayError(400, "context_length_exceeded", message, param=request.items_field)
+        request.set_items([item for at, item in enumerate(request.items) if at not in dropped])
+        reason = f"the {len(dropped)} oldest messages were dropped: {about}{total} tokens to {left}"
+        plan.decide("trim", str(len(dropped)), reason)
+
+    def _fixed_size(self, request: Conversation) -> int:
+        tools = [encode(request.tools).decode()] if request.tools else []
+        return sum(
+            self.counter.count(t) + TOKENS_PER_TURN for t in (*tools, *request.system_texts())
+        )
+
+
+def _may_be_too_long(request: Conversation, options: Trim) -> bool:
+    """No token is shorter than a byte, which settles most requests without counting."""
+    limit = options.max_input_tokens or (_LONG_INPUT_TOKENS if options.select else None)
+    return (
+        limit is not None
+        and len(encode(request.body)) + TOKENS_PER_IMAGE * request.image_count() > limit
+    )
+
+
+def _item_size(request: Conversation, at: int, count: Callable[[str], int]) -> int:
+    item = request.items[at]
+    calls = request.calls_in(item)
+    size = TOKENS_PER_TURN + sum(map(count, texts_in(item))) + (count(calls) if calls else 0)
+    return size + TOKENS_PER_IMAGE * request.image_count([item])
+
+
+def _inputs(request: Conversation) -> list[tuple[str, list[str]]]:
+    """The texts of each run of user turns, and of each run of tool results."""
+    runs: list[tuple[str, list[str]]] = []
+    for item in request.items:
+        role = request.role_of(item)
+        if not runs or runs[-1][0] != role:
+            runs.append((role, []))
+        runs[-1][1].extend(texts_in(item))
+    return [run for run in runs if run[0] in ("user", "tool")]

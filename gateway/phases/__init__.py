@@ -1,0 +1,1 @@
+"""The steps of the request path. `gateway.pipeline` puts them in order."""

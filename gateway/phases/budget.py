@@ -1,0 +1,199 @@
+"""Predicting a request's TTFT from live measurements, and acting before it misses its budget."""
+
+import asyncio
+import contextlib
+from collections import deque
+from typing import cast
+
+from gateway.bounded import LRU
+from gateway.errors import GatewayError, bad_field
+from gateway.exchange import Exchange
+from gateway.levers.budget import Steps, choose_steps, with_steps
+from gateway.levers.plan import Plan
+from gateway.phases.leg import Leg, Load
+from gateway.planning import Planner
+from gateway.policy.levers import Budget, Levers
+from gateway.timing.timeline import now
+from gateway.units import parse_duration
+from gateway.upstream.fleet import Fleet
+from gateway.wire.request import Generation
+
+BUDGET_HEADER = b"x-gateway-budget"
+
+_MARGIN = 1.2  # a prediction is a median, and half of all requests are slower than that
+_TOKENS_PER_PASSAGE = 200
+_STAGES = ("moderation", "embed", "retrieval", "rerank")
+_SAMPLE_MODEL_EVERY_S = 0.5
+_SAMPLE_RERANK_EVERY_S = 5.0
+_LONGEST_SAMPLE_S = 30.0
+_SHORTEST_CAP = 16
+
+
+class BudgetKeeper:
+    def __init__(self, fleet: Fleet, planner: Planner) -> None:
+        self._fleet = fleet
+        self._planner = planner
+        self._stage_s: LRU[tuple[str | None, str], deque[float]] = LRU(8192)
+        self._sampled_at: LRU[object, float] = LRU(8192)
+        self._samplers: dict[object, asyncio.Task[None]] = {}
+
+    def hold(self, exchange: Exchange) -> None:
+        """Replace the exchange's plan if it would miss."""
+        plan, record = cast("Plan[Generation]", exchange.plan), exchange.record
+        budget = (plan.rehearsal or plan).levers.budget or Budget()
+        target_s = min(filter(None, (budget.ttft, _asked_for(exchange))), default=None)
+        record.budget_ms = target_s and round(target_s * 1000, 3)
+        exchange.on_settled(lambda: self._learn(exchange))
+        if plan.rehearsal or not budget.steps:
+            return
+        loads: dict[Steps, Load | None] = {(): Load.of(plan, self._planner.diagnosis)}
+
+        def predict(steps: Steps) -> float | None:
+            if steps not in loads:
+                loads[steps] = self._variant(loads[()], budget, steps)
+            return self._predict(exchange, loads[steps], loads[()])
+
+        allowed = [step for step in budget.steps if step != "lower_cap"]
+        steps = choose_steps(target_s, allowed, predict) if target_s else ()
+        if "skip_rerank" in steps and self._is_due((record.rule, "rerank"), _SAMPLE_RERANK_EVERY_S):
+            steps = tuple(step for step in steps if step != "skip_rerank")  # to see if it is back
+        expected_s, chosen, full = predict(steps), loads[steps], loads[()]
+        assert full
+        if chosen and budget.total and "lower_cap" in budget.steps and expected_s is not None:
+            chosen, steps = self._within_total(chosen, steps, budget.total - expected_s)
+        if chosen and steps:
+            reason = f"{(predict(()) or 0) * 1000:.0f} ms to the first token was predicted"
+            chosen.plan.decide("budget", "+".join(steps), reason)
+            record.degraded = list(steps)
+            exchange.adopt(chosen.plan)
+            if (chosen.plan.model, chosen.effort) != (plan.model, full.effort):
+                exchange.on_settled(lambda: self._sample(exchange, full, target_s or 0))
+
+    async def close(self) -> None:
+        for task in (samplers := list(self._samplers.values())):
+            task.cancel()
+        await asyncio.gather(*samplers, return_exceptions=True)
+
+    def _variant(self, full: Load | None, budget: Budget, steps: Steps) -> Load | None:
+        assert full
+        plan, size = full.plan, full.prompt.size // 4 if full.prompt else 0
+        name = plan.levers.faster_model if "faster_model" in steps else None
+        try:
+            levers = with_steps(plan.levers, budget, steps, size)
+            variant = self._planner.plan_again(plan, levers, plan.policy.models.get(name or ""))
+        except GatewayError:  # that model cannot take it, or it cannot be trimmed so far
+            return None
+        return Load.of(variant, self._planner.diagnosis)
+
+    def _within_total(self, load: Load, steps: Steps, decode_s: float) -> tuple[Load, Steps]:
+        plan = load.plan
+        rate = self._fleet.speed(plan.model, load.effort).decode_tps
+        cap = max(int(rate * decode_s), _SHORTEST_CAP) if rate else None
+        if cap is None or any(
+            n and n <= cap for n in (plan.levers.max_tokens, plan.request.output_limit())
+        ):
+            return load, steps
+        levers = plan.levers.model_copy(update={"max_tokens": cap})
+        capped = self._planner.plan_again(
+            plan, levers, plan.model if "faster_model" in steps else None
+        )
+        return Load.of(capped, self._planner.diagnosis), (*steps, "lower_cap")
+
+    def _predict(self, exchange: Exchange, load: Load | None, full: Load | None) -> float | None:
+        if load is None or full is None:
+            return None
+        model_s = self._model_s(load)
+        if model_s is None and (model_s := self._model_s(full)) is not None:
+            model_s /= 4  # never tried, so hope for the best: taking the step measures it
+        if model_s is None:
+            return None
+        levers, record = load.plan.levers, exchange.record
+        if queue := self._fleet.queue(load.plan.model.backend):
+            model_s += queue.expected_wait_s(is_batch=record.priority == "batch")
+        check_s, search_s = self._preparation_s(record.rule, levers)
+        spent_s = now() - exchange.timeline.arrived
+        if levers.moderation and levers.moderation.mode == "speculative":
+            return spent_s + max(check_s, search_s + model_s)
+        return spent_s + max(check_s, search_s) + model_s
+
+    def _model_s(self, load: Load) -> float | None:
+        retrieval = load.plan.levers.retrieval
+        tokens = load.uncached_tokens + (retrieval.top_k * _TOKENS_PER_PASSAGE if retrieval else 0)
+        seconds = self._fleet.speed(load.plan.model, load.effort).predict(
+            tokens, self._fleet.clock()
+        )
+        return None if seconds is None else seconds * _MARGIN
+
+    def _preparation_s(self, rule: str | None, levers: Levers) -> tuple[float, float]:
+        def usual(stage: str) -> float:
+            recent = self._stage_s.get((rule, stage)) or [0.0]
+            return min(sorted(recent)[len(recent) // 2], recent[-1])  # one quick sample restores
+
+        retrieval = levers.retrieval
+        search_s = usual("embed") + usual("retrieval") if retrieval else 0.0
+        rerank_s = usual("rerank") if retrieval and retrieval.rerank else 0.0
+        return usual("moderation") if levers.moderation else 0.0, search_s + rerank_s
+
+    def _learn(self, exchange: Exchange) -> None:
+        record = exchange.record
+        if record.budget_ms and record.outcome != "blocked":
+            waited_ms = record.ttft_ms or record.total_ms or 0
+            if record.ttft_ms or record.outcome == "error" or waited_ms > record.budget_ms:
+                record.budget_met = bool(record.ttft_ms) and waited_ms <= record.budget_ms
+        for stage in _STAGES:
+            if stage in record.stages_ms:
+                recent = self._stage_s.get((record.rule, stage)) or deque(maxlen=3)
+                recent.append(record.stages_ms[stage] / 1000)
+                self._stage_s.put((record.rule, stage), recent)
+                self._sampled_at.put((record.rule, stage), self._fleet.clock())
+
+    def _is_due(self, key: object, every_s: float) -> bool:
+        at, last = self._fleet.clock(), self._sampled_at.get(key)
+        if last is None or at - last >= every_s:
+            self._sampled_at.put(key, at)
+            return True
+        return False
+
+    def _sample(self, exchange: Exchange, full: Load, target_s: float) -> None:
+        """Keep measuring what was avoided, with a copy that ends at its first token, so that
+        quality returns when the backend does and no user waits to find that out.
+        """
+        plan = full.plan
+        key = (plan.model.name, full.effort)
+        if (
+            exchange.record.outcome != "ok"
+            or plan.request.has_side_effects
+            or key in self._samplers
+        ):
+            return
+        queue = self._fleet.queue(plan.model.backend)
+        replica = self._fleet.replicas.choose(plan.model, None)
+        if replica is None or not self._is_due(key, _SAMPLE_MODEL_EVERY_S):
+            return
+        release = queue.try_take() if queue else None
+        if release or not queue:
+            exchange.passages.apply(plan)
+            load = Load.of(plan, self._planner.diagnosis)
+            leg = Leg(
+                self._fleet, load, replica, exchange.forwarded, buffered=True, release_slot=release
+            )
+            self._samplers[key] = task = asyncio.create_task(_until_first_answer(leg, target_s))
+            task.add_done_callback(lambda _: leg.abandon())
+            task.add_done_callback(lambda _: self._samplers.pop(key))
+
+
+async def _until_first_answer(leg: Leg, target_s: float) -> None:
+    """Past the target, it is already known that the answer is no."""
+    with contextlib.suppress(GatewayError, TimeoutError):
+        async with asyncio.timeout(min(target_s * 1.5, _LONGEST_SAMPLE_S)):
+            await leg.begin()
+            while not (leg.attempt.reply.has_answer or leg.attempt.reply.ended):
+                await leg.attempt.read()
+
+
+def _asked_for(exchange: Exchange) -> float | None:
+    asked = exchange.client.headers.get(BUDGET_HEADER)
+    try:
+        return parse_duration(asked.decode("latin-1").removeprefix("ttft=")) if asked else None
+    except ValueError:
+        raise bad_field(BUDGET_HEADER.decode(), "must be a duration such as 500ms") from None

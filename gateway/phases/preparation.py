@@ -1,0 +1,174 @@
+"""The work before the model. All of it runs at once, so it costs only its slowest part."""
+
+import asyncio
+import contextlib
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from gateway.errors import GatewayError
+from gateway.exchange import Exchange
+from gateway.levers.moderation import Categories, Check, Moderator
+from gateway.levers.passages import Quote, QuoteMemory, question_keys, quote_of
+from gateway.levers.plan import SKIPPED, Plan
+from gateway.levers.retrieval import Found, Search
+from gateway.phases.prefetched import Prefetched, query_key
+from gateway.phases.screening import OutputScreen, enforce
+from gateway.policy.levers import Moderation, Retrieval
+from gateway.sources.folders import Folders
+from gateway.store.bookkeeper import Bookkeeper
+from gateway.timing.timeline import Timeline, now
+from gateway.upstream.services import ServiceError, Services
+from gateway.wire.completions import CompletionsRequest
+from gateway.wire.conversation import Conversation
+from gateway.wire.reply import Reply
+from gateway.wire.request import Generation, Request
+
+T = TypeVar("T")
+
+_LONGEST_QUERY = 2000
+_MAX_REPLAYED_TURNS = 500
+
+
+def query_of(request: Request | None) -> str:
+    return request.question()[-_LONGEST_QUERY:].strip() if isinstance(request, Conversation) else ""
+
+
+class Preparation:
+    def __init__(self, services: Services, books: Bookkeeper) -> None:
+        self.folders = Folders(services)
+        self.prefetched = Prefetched()
+        self.moderator = Moderator(services)
+        self._services = services
+        self._quotes = QuoteMemory(books)
+
+    async def beside_moderation(self, exchange: Exchange, work: Coroutine[Any, Any, T]) -> T:
+        """Do `work` while the request is checked. Neither its result nor its error is released
+        before the verdict, and a flag cancels it.
+        """
+        assert exchange.plan
+        if exchange.plan.levers.moderation is None:
+            return await work
+        await exchange.progress("checking")
+        task = exchange.alongside(work)
+        try:
+            await self.moderate(exchange)
+        except BaseException:
+            task.cancel()
+            await asyncio.wait([task])
+            raise
+        if exchange.attempt and exchange.attempt.reply.has_answer:
+            exchange.held_until = now()
+        return await task
+
+    async def moderate(self, exchange: Exchange) -> None:
+        assert exchange.plan
+        if options := exchange.plan.levers.moderation:
+            started, check = now(), self.check(exchange, options)
+            try:
+                await enforce(check, self._verdict(exchange, check), exchange.decide, "request")
+            finally:
+                exchange.timeline.stage("moderation", started)
+
+    def screen(self, exchange: Exchange, reply: Reply) -> OutputScreen | None:
+        options = exchange.plan.levers.moderation if exchange.plan else None
+        if options is None or not options.output:
+            return None
+        return OutputScreen(exchange, reply, self.moderator, self.check(exchange, options))
+
+    async def retrieve(self, exchange: Exchange) -> None:
+        plan, request = exchange.plan, exchange.request
+        if plan is None or plan.levers.retrieval is None or not isinstance(request, Conversation):
+            return
+        if not query_of(request):
+            plan.decide("retrieval", SKIPPED, "there is no question to search for")
+            return
+        keys = question_keys(request, exchange.team, exchange.record.rule or "")
+        binds = plan.model.profile.binds_thinking
+        in_tool_loop = request.role_of(request.items[-1]) == "tool"
+        quotes = exchange.passages.quotes
+        for back, key in enumerate(keys[:_MAX_REPLAYED_TURNS] if binds else keys[:in_tool_loop]):
+            if quote := await self._quotes.find(key, durable=binds):
+                quotes[back] = quote
+        if 0 in quotes:
+            plan.decide("retrieval", "replayed", "this question's passages were given again")
+        elif binds and request.holds_thinking(request.question_index() or 0):
+            plan.decide("retrieval", SKIPPED, "new passages would void this turn's signed thinking")
+        else:
+            await exchange.progress("searching")
+            quotes[0] = await self._quote(exchange, plan, plan.levers.retrieval)
+            self._quotes.keep(keys[0], quotes[0], durable=binds)
+        exchange.record.passages = list(quotes.get(0, Quote()).ids)
+        exchange.passages.apply(plan)
+
+    async def rehearse(self, exchange: Exchange, plan: Plan[Request]) -> None:
+        """In observe mode nothing waits for moderation or retrieval, so they take no stage."""
+
+        async def moderate(options: Moderation) -> None:
+            check = self.check(exchange, options)
+            with contextlib.suppress(GatewayError):
+                await enforce(check, self._verdict(exchange, check), plan.decide, "request")
+
+        async def retrieve(options: Retrieval) -> None:
+            found = await self.search(exchange, options, Timeline.unrecorded())
+            _settle_on(found, options, plan)
+
+        levers = plan.levers
+        work = [moderate(levers.moderation)] if levers.moderation else []
+        work += (
+            [retrieve(levers.retrieval)] if levers.retrieval and query_of(exchange.request) else []
+        )
+        await asyncio.gather(*work)
+
+    def check(self, exchange: Exchange, options: Moderation) -> Check:
+        return Check(exchange.policy, exchange.team, options, exchange.forwarded)
+
+    def search(
+        self, exchange: Exchange, options: Retrieval, timeline: Timeline
+    ) -> Coroutine[Any, Any, Found]:
+        search = Search(
+            exchange.policy,
+            exchange.team,
+            options,
+            self._services,
+            self.folders,
+            exchange.forwarded,
+            timeline,
+        )
+        return search.run(query_of(exchange.request))
+
+    async def _verdict(self, exchange: Exchange, check: Check) -> Categories:
+        request = exchange.request
+        assert isinstance(request, Generation)
+        if isinstance(request, CompletionsRequest) and request.has_token_prompt():
+            raise ServiceError("a prompt of token ids cannot be read")
+        texts = request.client_texts()
+        if texts:  # once it is done, its verdicts are remembered like any others
+            await self.prefetched.reuse(exchange.record, check.key(texts[-1]))
+        return await self.moderator.judge_input(check, texts)
+
+    async def _quote(self, exchange: Exchange, plan: Plan[Request], options: Retrieval) -> Quote:
+        started = now()
+        found = await self.prefetched.reuse(exchange.record, query_key(query_of(exchange.request)))
+        # A search that failed earlier gets another try, unless this request has waited it out.
+        if found and not (found.failures and now() - started < options.timeout / 2):
+            exchange.timeline.stage("retrieval", started)
+            plan.decide("prefetch", "used", "the search had been started by a prefetch")
+        else:
+            found = await self.search(exchange, options, exchange.timeline)
+        return _settle_on(found, options, plan)
+
+
+def _settle_on(found: Found, options: Retrieval, plan: Plan[Request]) -> Quote:
+    quote = quote_of(found.passages, options.top_k, options.max_tokens)
+    failures = "; ".join(f"{name}: {error}" for name, error in found.failures.items())
+    if not failures:
+        plan.decide("retrieval", str(len(quote.ids)), "that many passages were added")
+    else:
+        plan.decide(
+            "retrieval",
+            "partial" if quote.ids else next(iter(found.failures.values())).tag,
+            failures,
+        )
+    for lever, (tag, reason) in found.notes.items():
+        plan.decide(lever, tag, reason)
+    return quote

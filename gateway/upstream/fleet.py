@@ -1,0 +1,79 @@
+"""All that a worker knows of the backends. It is kept by name, so it outlives a policy reload."""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Callable
+
+from gateway.admission.queue import SlotQueue
+from gateway.bounded import LRU
+from gateway.policy.addresses import Address, is_loopback
+from gateway.policy.compiled import Backend, Model
+from gateway.policy.live import LivePolicy
+from gateway.settings import Settings
+from gateway.timing.timeline import now
+from gateway.upstream.allowance import Allowance
+from gateway.upstream.pool import IDLE_CONNECTION_S, NETWORK_ERRORS, Pool
+from gateway.upstream.replicas import Replicas
+from gateway.upstream.speed import Speed
+
+_WARMING_INTERVAL_S = 2.0
+
+
+class Fleet:
+    def __init__(self, settings: Settings, pool: Pool, clock: Callable[[], float] = now) -> None:
+        self.settings = settings
+        self.pool = pool
+        self.clock = clock
+        self.replicas = Replicas(clock)
+        self.last_used: LRU[str, float] = LRU(4096)  # by origin
+        self._speeds: LRU[tuple[str, str, str | None], Speed] = LRU(1024)
+        self._queues: dict[str, SlotQueue] = {}
+        self._allowances: LRU[tuple[str, str], Allowance] = LRU(8192)
+
+    def speed(self, model: Model, effort: str | None) -> Speed:
+        key = (model.backend.name, model.backend_name, effort)
+        speed = self._speeds.get(key)
+        if speed is None:
+            self._speeds.put(key, speed := Speed())
+        return speed
+
+    def queue(self, backend: Backend) -> SlotQueue | None:
+        spec, workers = backend.spec, self.settings.workers
+        if spec.concurrency is None:
+            return None
+        if backend.name not in self._queues:
+            self._queues[backend.name] = SlotQueue(backend.name, self.clock)
+        queue = self._queues[backend.name]
+        queue.configure(math.ceil(spec.concurrency / workers), math.ceil(spec.max_queue / workers))
+        return queue
+
+    def retries(self, backend: Backend) -> Allowance:
+        return self._allowance(("retries", backend.name), opening=20, most=20)
+
+    def hedges(self, rule: str) -> Allowance:
+        return self._allowance(("hedges", rule), opening=2, most=10)
+
+    async def warm(self, replica: Address, *, renew: bool = False) -> None:
+        """Have a connection ready, so that the next request pays for no handshake."""
+        if not self.settings.offline or is_loopback(replica.host):
+            with contextlib.suppress(*NETWORK_ERRORS):
+                await self.pool.connect(replica.url(), renew=renew)
+
+    async def keep_warm(self, live: LivePolicy) -> None:
+        while True:
+            due = self.clock() - IDLE_CONNECTION_S + 2 * _WARMING_INTERVAL_S
+            replicas = {r.origin: r for b in live.current.backends.values() for r in b.replicas}
+            idle = [
+                r for r in replicas.values() if (self.last_used.get(r.origin) or -math.inf) < due
+            ]
+            for replica in idle:
+                self.last_used.put(replica.origin, self.clock())
+            await asyncio.gather(*(self.warm(replica, renew=True) for replica in idle))
+            await asyncio.sleep(_WARMING_INTERVAL_S)
+
+    def _allowance(self, key: tuple[str, str], *, opening: float, most: float) -> Allowance:
+        allowance = self._allowances.get(key)
+        if allowance is None:
+            self._allowances.put(key, allowance := Allowance(opening, most))
+        return allowance

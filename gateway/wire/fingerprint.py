@@ -1,0 +1,56 @@
+"""A prompt as hashes and sizes, in the order in which a backend's cache reads it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from xxhash import xxh3_64_intdigest
+
+from gateway.wire.conversation import Conversation
+from gateway.wire.jsoncodec import encode
+
+
+def digest(text: str | bytes, seed: int = 0) -> int:
+    """The same in every process. Not for secrets: it is quick, not cryptographic."""
+    return xxh3_64_intdigest(text.encode(errors="replace") if isinstance(text, str) else text, seed)
+
+
+class Link(NamedTuple):
+    own: int  # of this turn alone
+    chain: int  # of the whole prompt up to its end
+    end: int  # characters up to there
+
+
+@dataclass(slots=True)
+class Fingerprint:
+    system_text: str  # for as long as the request lives; what is remembered is hashes
+    system: int
+    head: Link  # tools and system text
+    turns: list[Link]
+
+    @property
+    def size(self) -> int:
+        return (self.turns[-1] if self.turns else self.head).end
+
+
+def fingerprint_of(request: Conversation, team: str, moved_text: str = "") -> Fingerprint:
+    """Seeded with the team, so that nothing learned from one team's prompts touches another's."""
+    system_text = "\n".join(request.system_texts())
+    if (
+        moved_text
+        and system_text.endswith(moved_text)
+        and len(request.items) <= request.opening_length() + 1
+    ):
+        # With no history behind them, lines moved to the very end spoil nothing.
+        system_text = system_text.removesuffix(moved_text).rstrip("\n")
+    system = digest(system_text, digest(team))
+    tools = encode(request.tools) if request.tools else b""
+    link = head = Link(system, digest(tools, system), len(tools) + len(system_text))
+    turns = []
+    for item in request.items[request.opening_length() :]:
+        text = item.get("content")
+        if type(text) is not str or len(item) > 2:
+            text = request.comparable(item)
+        own = digest(text, 0)
+        link = Link(own, digest(own.to_bytes(8), link.chain), link.end + len(text))
+        turns.append(link)
+    return Fingerprint(system_text, system, head, turns)

@@ -1,0 +1,122 @@
+import base64
+import threading
+import time
+
+import openai
+import pytest
+
+from tests.support import events
+from tests.support.backend import Reply
+from tests.support.gateway import REQUESTS, eventually
+from tests.support.policies import policy_text
+from tests.support.process import gateway_process
+
+ASYNC = {"prefer": "wait=0, respond-async"}
+SECRET = "whsec_" + base64.b64encode(b"a signing key of thirty-two bytes").decode()
+
+
+def reaches(gateway, accepted, status, timeout=5):
+    def poll():
+        job = gateway.get(accepted.headers["location"]).json()
+        return job["status"] == status and job
+
+    return eventually(poll, timeout)
+
+
+@pytest.mark.parametrize("path", REQUESTS)
+def test_a_job_is_accepted_run_under_its_rule_and_polled(serve, backend, path):
+    gateway = serve("max_tokens: 50, stream: require")
+    accepted = gateway.post(path, headers=ASYNC, stream=True)
+    assert (accepted.status_code, accepted.headers["preference-applied"]) == (202, "respond-async")
+    job = reaches(gateway, accepted, "completed")
+    assert job["result"] == gateway.post(path, key="key-b").json()
+    record = gateway.get(f"/gateway/requests/{job['request_id']}").json()
+    assert (record["levers"], record["priority"]) == ({"cap": "50"}, "batch")
+    assert gateway.get(accepted.headers["location"], "key-b").status_code == 404
+
+
+def test_a_bad_request_is_refused_now_and_a_flagged_one_fails_later(serve, backend):
+    gateway = serve("moderation: {backend: main}")
+    assert gateway.chat(messages=[], headers=ASYNC).status_code == 400
+    job = reaches(gateway, gateway.chat("forbidden", headers=ASYNC), "failed")
+    assert (job["status_code"], job["error"]["code"], backend.model_calls) == (
+        400,
+        "content_policy_violation",
+        [],
+    )
+
+
+def test_cancelling_closes_the_call_and_erases_the_prompt(serve, backend):
+    backend.will_stream(30)
+    gateway = serve()
+    accepted = gateway.chat("zebra", headers=ASYNC)
+    eventually(lambda: backend.received)
+    assert gateway.post(f"{accepted.headers['location']}/cancel").json()["status"] == "cancelled"
+    assert backend.received[0].hung_up.wait(2)
+    assert gateway.http.delete(accepted.headers["location"]).json()["deleted"]
+    gateway.stop()
+    assert b"zebra" not in b"".join(
+        path.read_bytes() for path in gateway.settings.data_dir.iterdir()
+    )
+
+
+def test_jobs_are_bounded_expire_and_can_be_turned_off(serve, backend):
+    go_on = threading.Event()
+    backend.will_stream(go_on, *events.chat_stream("x"))
+    gateway = serve(settings={"max_jobs": 1, "job_ttl": "500ms"})
+    accepted = gateway.chat(headers=ASYNC)
+    assert gateway.chat(headers=ASYNC).status_code == 429
+    go_on.set()
+    reaches(gateway, accepted, "completed")
+    eventually(lambda: gateway.get(accepted.headers["location"]).status_code == 404)
+    assert serve("jobs: false").chat(headers=ASYNC).status_code == 200
+
+
+def test_a_rate_limited_job_waits_instead_of_failing(serve, backend):
+    backend.will_answer({"error": "slow down"}, 429, headers={"retry-after-ms": "10"})
+    gateway = serve()
+    assert reaches(gateway, gateway.chat(headers=ASYNC), "completed")["status_code"] == 200
+
+
+def test_the_webhook_is_signed_retried_and_goes_only_to_the_policys_url(serve, new_backend):
+    receiver, intruder = new_backend(), new_backend()
+    receiver.will_answer({}, 500)
+    receiver.will_answer({})
+    gateway = serve(
+        extra=(
+            f"teams: {{a: {{keys: key-a, webhook: {{url: '{receiver.url}/hook', "
+            f"secret: '{SECRET}'}}}}}}"
+        )
+    )
+    accepted = gateway.chat(headers=ASYNC, webhook_url=intruder.url)
+    eventually(lambda: len(receiver.received) == 2)
+    webhooks = openai.OpenAI(api_key="unused").webhooks
+    for call in receiver.received:
+        webhooks.verify_signature(call.raw, call.headers, secret=SECRET)
+        assert (call.json["type"], call.json["data"]) == (
+            "job.completed",
+            {"id": accepted.json()["id"]},
+        )
+    assert len({call.headers["webhook-id"] for call in receiver.received}) == 1
+    time.sleep(0.6)
+    assert (len(receiver.received), intruder.received) == (2, [])
+
+
+def test_kill_9_with_jobs_queued_and_running_loses_none(backend, tmp_path):
+    (policy := tmp_path / "policy.yaml").write_text(policy_text(backend.url))
+    backend.routes["/completions"] = Reply(stream=[30])
+    with gateway_process("serve", "--policy", policy, data_dir=tmp_path) as gateway:
+        with_effects = gateway.chat(store=True, headers=ASYNC)
+        accepted = [gateway.chat(f"job {n}", headers=ASYNC) for n in range(40)]
+        eventually(lambda: len(backend.received) == 8)
+        gateway.process.kill()
+        gateway.process.wait()
+    backend.routes["/completions"] = lambda call: Reply(
+        stream=events.chat_stream(call.json["messages"][0]["content"])
+    )
+    with gateway_process("serve", "--policy", policy, data_dir=tmp_path) as gateway:
+        results = [reaches(gateway, job, "completed", 20)["result"] for job in accepted]
+        assert [result["choices"][0]["message"]["content"] for result in results] == [
+            f"job {n}" for n in range(40)
+        ]
+        assert reaches(gateway, with_effects, "failed")["error"]["code"] == "job_interrupted"
