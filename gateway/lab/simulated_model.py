@@ -29,6 +29,7 @@ class Behaviour:
     honours_limit: bool = True
     block_tokens: int = 16
     cache_tokens: int = 1_000_000
+    min_cached_tokens: int = 0  # a shorter prefix is not cached, as at the hosted providers
     slots: int = 100_000  # requests served at once; the rest wait their turn
     jitter: float = 0  # sigma of a log-normal factor on the wait for the first token
     stall_share: float = 0
@@ -48,8 +49,12 @@ class SimulatedModel:
         self.behaviour = behaviour
         self.requests = self.running = self.prompt_tokens = self.cached_tokens = 0
         self._chance = chance
-        self._cache = PrefixCache(behaviour.cache_tokens // behaviour.block_tokens)
+        self.forget()
         self._slots = asyncio.Semaphore(behaviour.slots)
+
+    def forget(self) -> None:
+        """Empty the cache, as time or eviction would."""
+        self._cache = PrefixCache(self.behaviour.cache_tokens // self.behaviour.block_tokens)
 
     async def answer(self, request: ChatRequest) -> AsyncGenerator[Json, None]:
         """The reply's chunks, each at its time. The last one holds the usage."""
@@ -103,11 +108,14 @@ class SimulatedModel:
 
     def _read_prompt(self, request: ChatRequest) -> tuple[int, int]:
         """The prompt's tokens, and how many of them were cached."""
-        text = json.dumps(request.tools) if request.tools else ""
+        # Chat templates and providers alike put the effort and the tools first.
+        text = "".join(map(str, levels(request.body).values()))
+        text += json.dumps(request.tools) if request.tools else ""
         text += "".join(f"<{role}>{said}\n" for role, said in request.turns())
         block_tokens = self.behaviour.block_tokens
         blocks = list(chained_blocks(text, block_tokens * CHARS_PER_TOKEN))
         prompt, cached = -(-len(text) // CHARS_PER_TOKEN), self._cache.use(blocks) * block_tokens
+        cached = cached if cached >= self.behaviour.min_cached_tokens else 0
         self.prompt_tokens += prompt
         self.cached_tokens += cached
         return prompt, cached

@@ -49,11 +49,7 @@ class Load:
     def place(self, fleet: Fleet) -> "Load":
         """Work out where it belongs among its backend's replicas."""
         plan, backend = self.plan, self.plan.model.backend
-        if (
-            len(backend.replicas) > 1
-            and backend.spec.affinity
-            and isinstance(plan.request, Conversation)
-        ):
+        if len(backend.replicas) > 1 and backend.spec.affinity:
             affinity = fleet.replicas.affinity(plan.model)
             self.keys = affinity.keys(
                 plan.request, plan.team, plan.moved_text, len(backend.replicas)

@@ -6,7 +6,7 @@ many requests share that text that one replica could not take them all: then it 
 in, to where those requests begin to differ.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from gateway.policy.addresses import Address
 from gateway.wire.conversation import Conversation
 from gateway.wire.fingerprint import digest
 from gateway.wire.jsoncodec import encode
+from gateway.wire.request import Generation
 
 _WORTH_CACHING_CHARS = 1000  # a shorter system text says nothing about where a request belongs
 _FIRST_CUT = 128
@@ -42,10 +43,10 @@ class Affinity:
     def __init__(self) -> None:
         self._prefixes: dict[int, _Prefix] = {}
         self._requests = 0.0
-        # Conversations that are not where the hash would now put them.
+        # A conversation stays where it was last served, even if its key has since reached further.
         self._holders: LRU[int, Address] = LRU(50_000)
 
-    def keys(self, request: Conversation, team: str, moved_text: str, replicas: int) -> Keys:
+    def keys(self, request: Generation, team: str, moved_text: str, replicas: int) -> Keys:
         cuts, first_turn = _cuts(request, team, moved_text)
         self._count(cuts)
         crowded = self._requests * _FAIR_SHARE / replicas
@@ -80,21 +81,28 @@ class Affinity:
                 prefix.continuations.add(following)
 
 
-def _cuts(request: Conversation, team: str, moved_text: str) -> tuple[list[int], int]:
+def _cuts(request: Generation, team: str, moved_text: str) -> tuple[list[int], int]:
     """Hashes of ever longer prefixes, and the place of the one that ends the first turn."""
-    system = "".join(request.system_texts()).removesuffix(moved_text)
-    tools = encode(request.tools)
-    chain = digest(system, digest(tools, digest(team)))
-    cuts = [chain] if len(system) + len(tools) >= _WORTH_CACHING_CHARS else []
+    head, turns = _parts(request, moved_text)
+    chain = digest(head, digest(team))
+    cuts = [chain] if len(head) >= _WORTH_CACHING_CHARS else []
     first_turn = None
-    for item in request.items[request.opening_length() :][:_MAX_TURNS]:
-        if request.role_of(item) != "system":
-            for piece in _doubling(request.comparable(item)):
-                cuts.append(chain := digest(piece, chain))
-            first_turn = len(cuts) - 1 if first_turn is None else first_turn
+    for turn in turns:
+        for piece in _doubling(turn):
+            cuts.append(chain := digest(piece, chain))
+        first_turn = len(cuts) - 1 if first_turn is None else first_turn
         if len(cuts) >= _MAX_CUTS:
             break
     return cuts or [chain], first_turn or 0
+
+
+def _parts(request: Generation, moved_text: str) -> tuple[str, Iterable[str]]:
+    """The tools with the stable system text, and the first turns."""
+    if not isinstance(request, Conversation):
+        return "", request.client_texts()[:1]
+    head = encode(request.tools).decode() + "".join(request.system_texts()).removesuffix(moved_text)
+    items = request.items[request.opening_length() :][:_MAX_TURNS]
+    return head, (request.comparable(item) for item in items if request.role_of(item) != "system")
 
 
 def _doubling(text: str) -> Iterator[str]:
