@@ -46,7 +46,7 @@ def handbook(shop: str) -> str:
 
 
 def clock(number: int) -> str:
-    return f"Current time: {datetime(2026, 3, 4, 9) + timedelta(seconds=71 * number):%Y-%m-%d %H:%M:%S}"
+    return f"Current time: {datetime(2026, 3, 4, 9) + timedelta(seconds=71 * number)}"
 
 
 def one_turn(first_line: Callable[[int], str], shop: str) -> Iterator[Messages]:
@@ -112,9 +112,8 @@ def shared_tool_bytes(levers: dict[str, Any]) -> float:
             Timeline.unrecorded(),
         )
         sent.append(json.dumps(plan.request.body["tools"]))
-    return median(
-        len(os.path.commonprefix(pair)) / len(pair[0]) for pair in itertools.pairwise(sent)
-    )  # noqa: RUF071
+    common = (os.path.commonprefix(pair) for pair in itertools.pairwise(sent))  # noqa: RUF071
+    return median(map(len, common)) / len(sent[0])
 
 
 def main() -> int:

@@ -18,7 +18,11 @@ from gateway.wire.chat.request import ChatRequest
 from gateway.wire.tokens import estimate_tokens
 
 PASSAGES = 40
-POLICY = b"version: 1\nbackends: {b: {url: 'http://unused'}}\ndefaults: {trim: {select: true, keep: 30%}}"
+POLICY = b"""
+version: 1
+backends: {b: {url: "http://unused"}}
+defaults: {trim: {select: true, keep: 30%}}
+"""
 
 
 def measure(folder: Path, name: str) -> list[float]:

@@ -149,7 +149,7 @@ def test_history_is_trimmed(serve, simulator):
         reply = gateway.chat(
             messages=[user(f"{name} " * 300), assistant("x " * 300)] * 20 + [user("And?")]
         )
-    assert levers(reply).get("budget") == "trim", str(gateway.record(reply))
+    assert levers(reply)["budget"] == "trim"
 
 
 def test_a_total_budget_lowers_the_cap_from_the_measured_decode_speed(serve, simulator):

@@ -100,13 +100,12 @@ class Speed:
         """A line through the medians of the shortest and the longest third, which stalls spare."""
         self._unfitted = 0
         answers = sorted(self._answers, key=lambda answer: answer[0])
-        if third := len(answers) // 3:
-            (x0, y0), (x1, y1) = (
-                map(median, zip(*part, strict=True)) for part in (answers[:third], answers[-third:])
-            )
-            if third >= 2 and x1 - x0 > max(x0 / 2, 100):
-                slope = max((y1 - y0) / (x1 - x0), 1e-9)
-                self._knee = min(max((y0 - slope * x0) / slope, 20), 1e6)
+        third = max(1, len(answers) // 3)
+        ends = (answers[:third], answers[-third:])
+        (x0, y0), (x1, y1) = (map(median, zip(*part, strict=True)) for part in ends)
+        if x1 - x0 > max(x0 / 2, 100):
+            slope = max((y1 - y0) / (x1 - x0), 1e-9)
+            self._knee = min(max((y0 - slope * x0) / slope, 20), 1e6)
         paces = sorted(seconds / self.shape(tokens) for tokens, seconds in answers)
         self._usual_pace = paces[len(paces) // 2]
 
