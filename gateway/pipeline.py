@@ -118,7 +118,8 @@ class Pipeline:
                 exchange, self._retrieve_and_call(exchange)
             )
         else:
-            await preparation.beside_moderation(exchange, preparation.retrieve(exchange))
+            if levers.moderation or levers.retrieval:
+                await preparation.beside_moderation(exchange, preparation.retrieve(exchange))
             attempt = await Dispatch(self.fleet, self.planner, exchange).run()
         if attempt.reply.id:
             self._owners.remember(exchange, attempt.reply.id)

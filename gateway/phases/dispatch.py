@@ -27,7 +27,9 @@ class Dispatch:
         self._fleet = fleet
         self._planner = planner
         self._exchange = exchange
+        started = now()
         self._targets = Targets(fleet, planner, exchange)
+        exchange.timeline.worked(started)
         self._leg: Leg | None = None  # the one that the client's answer or error comes from
         self._attempts = 0
 

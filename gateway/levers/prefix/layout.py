@@ -48,6 +48,8 @@ class Layout:
             return None
         if _EXAMPLE.search(line) or self._is_continued(at) or self._continues(at):
             return None
+        if explains_itself and not line.startswith(("    ", "\t")):
+            return range(at, at + 1)
         block = self._paragraph(at)
         introduced = block.start < at and _INTRODUCES.match(lines[block.start])
         if introduced and not explains_itself and len(block) <= _LONGEST_BLOCK:
