@@ -50,6 +50,8 @@ class Replica:
 @contextlib.asynccontextmanager
 async def serving(replica: Replica, trace: list[Row]) -> AsyncIterator[str]:
     async def answer(request: web.Request) -> web.Response:
+        if request.path.endswith("/render"):  # vllm-router then matches on text, not tokens
+            raise web.HTTPNotFound
         if request.method == "POST":
             replica.serve(trace[(await request.json())["seed"]])
             await asyncio.sleep(0.02)
@@ -95,6 +97,8 @@ async def replay(trace: list[Row], router: str, route: str) -> list[Replica]:
                     await response.read()
 
         await asyncio.gather(*(client() for _ in range(IN_FLIGHT)))
+    if sum(replica.requests for replica in replicas) != len(trace):
+        sys.exit(f"{router} did not send each request exactly once")
     return replicas
 
 
