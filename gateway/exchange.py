@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Coroutine
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from gateway.downstream.body import ClientLeftError
@@ -51,7 +52,7 @@ class Exchange:
         self.tap: Callable[[bytes], None] | None = None  # gets what a streaming client gets
         self.extra_headers: Headers = []
         self.held_until: float | None = None  # moderation kept the first tokens back until then
-        self.has_shown_answer = False
+        self._has_output = False
         self._first_moments: Moments | None = None
         self._steps: set[str] = set()
         self._helpers: list[asyncio.Task[Any]] = []
@@ -79,6 +80,17 @@ class Exchange:
         record = self.record
         record.model, record.backend = call.model.name or None, call.model.backend.name
         record.replica = str(call.replica)
+
+    def waited_in_queue(self, since: float) -> None:
+        """A later attempt's wait joins the stage, and so is no part of the first one's prefill."""
+        waited_s, stages = now() - since, self.record.stages_ms
+        if self._first_moments and self._first_moments.sent:
+            self._first_moments = replace(
+                self._first_moments,
+                started=self._first_moments.started + waited_s,
+                sent=self._first_moments.sent + waited_s,
+            )
+        self.timeline.stage("queue", since - stages.get("queue", 0) / 1000)
 
     def alongside(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Run work that ends with the request, finished or not."""
@@ -116,6 +128,7 @@ class Exchange:
             await self._start_stream()
         if self.tap:
             self.tap(frames)
+        self._has_output = True
         await self.client.write(frames)
 
     async def answer_json(self, status: int, body: bytes) -> None:
@@ -185,7 +198,7 @@ class Exchange:
 
     def _time_attempt(self, moments: Moments, until: float) -> None:
         time_call(self.timeline, moments, until)
-        was_withheld = self.record.outcome == "blocked" and not self.has_shown_answer
+        was_withheld = self.record.outcome in ("blocked", "error") and not self._has_output
         if moments.first_answer and not was_withheld:
             self.timeline.first_answer(max(moments.first_answer, self.held_until or 0))
 
@@ -197,7 +210,7 @@ class Exchange:
         record.backend_ms = reply.backend_ms
         record.finish_reason = str(reply.finish_reason)[:32] if reply.finish_reason else None
         overran = reply.limit is not None and (usage.output or 0) > tolerated(reply.limit)
-        record.limit_ignored = reply.was_cut_off or overran
+        record.limit_ignored = reply.ignored_limit or overran
         self.timeline.own_s += attempt.own_s
         attempt.own_s = 0.0
         moments = self._moments(attempt, ended := attempt.call.moments.ended or now())

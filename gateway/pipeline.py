@@ -53,7 +53,7 @@ class Pipeline:
         self._admission = Admission(settings)
         self._owners = Owners(books)
         self._cache = ResponseCache(settings.cache_size, now)
-        self._prefetcher = Prefetcher(self.fleet, self.planner, self.preparation)
+        self._prefetcher = Prefetcher(self.fleet, self.planner, self.preparation, self._admission)
 
     async def handle(self, client: Client, dialect: type[Request]) -> None:
         """Answer a request to a model."""
@@ -121,11 +121,12 @@ class Pipeline:
             if levers.moderation or levers.retrieval:
                 await preparation.beside_moderation(exchange, preparation.retrieve(exchange))
             attempt = await Dispatch(self.fleet, self.planner, exchange).run()
+        screen = preparation.screen(exchange, attempt.reply)
         if attempt.reply.id:
-            self._owners.remember(exchange, attempt.reply.id)
+            self._owners.remember(exchange, attempt.reply.id, once_cleared=screen is not None)
 
         relay = relay_stream if exchange.record.streamed else relay_document
-        await relay(exchange, attempt, preparation.screen(exchange, attempt.reply))
+        await relay(exchange, attempt, screen)
 
     async def _retrieve_and_call(self, exchange: Exchange) -> Attempt:
         await self.preparation.retrieve(exchange)
@@ -141,7 +142,7 @@ class Pipeline:
     async def handle_stored_response(self, client: Client, response_id: str, action: str) -> None:
         async def look_up(exchange: Exchange) -> None:
             owner = await self._owners.find(exchange.team, response_id)
-            client.watch(self._settings.hold_headers, None)
+            client.watch(self._settings, None)
             await forward_to_owner(
                 exchange, self.fleet, owner, f"/responses/{quote(response_id, safe='')}{action}"
             )
@@ -168,7 +169,8 @@ class Pipeline:
             finally:
                 for observer in self.observers:
                     observer.finished(exchange)
-                self._books.add_record(exchange.record)
+                if not _will_be_retried(exchange):
+                    self._books.add_record(exchange.record)
             if exchange.attempt:
                 await exchange.attempt.release()
         finally:
@@ -179,6 +181,16 @@ def _nobody_is_watching(exchange: Exchange, levers: Levers) -> bool:
     """A job or a prefetch has no use for a stream, whatever the rule requires."""
     is_job = exchange.client.job_of or (levers.jobs and prefers_async(exchange))
     return bool(is_job) or exchange.record.route == _PREFETCH
+
+
+def _will_be_retried(exchange: Exchange) -> bool:
+    """A job that is told to wait its turn has not failed."""
+    is_job = exchange.client.job_of is not None
+    return (
+        is_job
+        and exchange.call is None
+        and exchange.record.error in ("rate_limit_exceeded", "overloaded")
+    )
 
 
 def _may_speculate(exchange: Exchange, levers: Levers) -> bool:

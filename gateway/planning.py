@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import cast
 
-from gateway.errors import GatewayError
+from gateway.errors import GatewayError, bad_field
 from gateway.levers.cap import apply_cap, ask_for_brevity
 from gateway.levers.effort import apply_effort
 from gateway.levers.fit import answer_tokens, obstacle, refit, serves
@@ -12,6 +12,7 @@ from gateway.levers.hints import ask_for_parallel_tools, ask_for_reasoning_summa
 from gateway.levers.plan import Plan
 from gateway.levers.prefix.diagnosis import CacheDiagnosis
 from gateway.levers.prefix.lever import PrefixLever
+from gateway.levers.prefix.markers import guard_salt
 from gateway.levers.route import Router
 from gateway.levers.trim.lever import TrimLever
 from gateway.policy.compiled import Model, Policy
@@ -107,10 +108,14 @@ class Planner:
         chat = cast("Plan[Conversation]", plan) if isinstance(plan.request, Conversation) else None
         if levers.stream == "require":
             _require_stream(plan)
+        if levers.moderation and levers.moderation.output and plan.request.body.get("background"):
+            plan.decide("output", "refused", "an answer made in the background cannot be checked")
+            raise bad_field("background", "cannot be used where the policy moderates answers")
         if chat and levers.route and may_route:
             started = now()
             self.router.apply(chat)
             timeline.stage("route", started)
+        guard_salt(plan)
         _address_to_model(plan)
         if chat:
             apply_effort(chat)

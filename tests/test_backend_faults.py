@@ -48,6 +48,12 @@ def test_an_error_that_quotes_the_backends_key_does_not_show_it(serve, backend):
     assert (response.status_code, BACKEND_KEY in response.text) == (401, False)
 
 
+def test_nor_does_it_show_a_key_from_the_backends_url(serve, backend):
+    backend.will_answer({"error": "API key SUPERSECRET123 is not valid"}, 401)
+    gateway = serve(extra=f"backends: {{main: {{url: '{backend.url}/v1?a=1&key=SUPERSECRET123'}}}}")
+    assert gateway.chat().json()["error"]["message"] == "API key [redacted] is not valid"
+
+
 def test_a_redirect_is_not_followed_with_the_key(serve, backend, new_backend):
     elsewhere = new_backend()
     backend.will_answer({}, 307, headers={"location": f"{elsewhere.url}/v1/chat/completions"})

@@ -44,6 +44,7 @@ BAD_BODIES = [
     (chat(max_completion_tokens=-5), "'max_completion_tokens' must be a whole number"),
     (chat(n=0), "'n' must be a whole number, at least 1"),
     (chat(tools={}), "'tools' must be an array"),
+    (chat(messages=[{"role": "user", "Content": "x"}]), "must be written as 'content'"),
     (chat(Max_Tokens=9999), "must be written as 'max_tokens'"),
 ]
 

@@ -122,6 +122,13 @@ def test_quality_gives_way_while_the_model_is_slow_and_returns_when_it_recovers(
     eventually(lambda: gateway.chat().headers["x-gateway-model"] == "big")
 
 
+def test_a_broken_faster_model_costs_speed_and_not_answers(serve, simulator):
+    simulator.big.base_ms = 120
+    simulator.models["small-upstream"].behaviour.error_share = 1
+    gateway = serve("budget: {ttft: 100ms, steps: faster_model, model: small}", url=simulator.url)
+    assert [gateway.chat().status_code for _ in range(8)] == [200] * 8
+
+
 def test_a_slow_reranker_is_skipped(serve, simulator):
     simulator.rerank_ms = 300
     rule = (

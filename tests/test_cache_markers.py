@@ -57,6 +57,12 @@ def test_a_marker_before_a_long_lived_one_lives_as_long():
     ]
 
 
+def test_a_marker_after_a_short_lived_one_is_short_lived():
+    hour = {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
+    blocks = [text(LONG, **hour), text("b", **MARKER), text("c")]
+    assert claude(system=blocks)["system"] == [*blocks[:2], text("c", **MARKER)]
+
+
 def test_signed_thinking_is_never_marked_or_changed():
     thought = assistant([{"type": "thinking", "thinking": "t", "signature": "s"}])
     levers = f"{MOVE}, retrieval: {{source: search}}"
@@ -93,7 +99,7 @@ def test_openai_gets_breakpoints_only_on_models_that_take_them():
 
 def test_instructions_cannot_carry_a_breakpoint_so_the_clock_goes_after_the_question():
     sent = Planning(MOVE, kind="openai", big="name: gpt-6-sol").sent(
-        "/v1/responses", instructions=f"Now: 10:00\n{LONG}"
+        "/v1/responses", instructions=f"Now: 10:00\n{LONG}", store=False
     )
     assert sent["input"] == [user("Hello"), system("Now: 10:00")]
 
@@ -116,4 +122,6 @@ def test_a_clients_key_is_kept_but_its_salt_cannot_name_another_teams_cache():
     )
     planning = Planning(kind="vllm", extra="defaults: {prefix: true}")
     theirs = planning.sent(team="b")["cache_salt"]
-    assert planning.sent(cache_salt=theirs)["cache_salt"] != theirs
+    for path in ("/v1/chat/completions", "/v1/completions", "/v1/messages"):
+        for rules in (planning, Planning(kind="vllm")):
+            assert rules.sent(path, cache_salt=theirs)["cache_salt"] != theirs

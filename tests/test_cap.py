@@ -122,6 +122,32 @@ def test_a_backend_that_ignores_the_limit_is_cut_off(serve, backend, stream):
     assert backend.received[0].hung_up.wait(2)
 
 
+def test_headroom_is_for_reasoning_and_not_a_way_to_a_longer_answer(serve, backend):
+    assert (
+        Planning("max_tokens: 40", big="reasoning: false").sent(reasoning_effort="max")[
+            "max_tokens"
+        ]
+        == 40
+    )
+    thinking = [events.delta(reasoning_content=" hm")] * 500
+    backend.will_stream(*thinking, *events.chat_stream(*RUNAWAY))
+    gateway = serve("max_tokens: 40")
+    response = gateway.chat(reasoning_effort="max")
+    (choice,) = response.json()["choices"]
+    assert (len(choice["message"]["reasoning_content"].split()), choice["finish_reason"]) == (
+        500,
+        "length",
+    )
+    assert 40 < len(choice["message"]["content"].split()) < 80
+    assert "limit_ignored" not in gateway.record(response)
+
+
+def test_a_limit_is_not_withdrawn_from_a_call_that_cannot_be_metered(serve, backend):
+    backend.will_answer({"message": "min_tokens must be at most max_tokens=30"}, 400)
+    response = serve("max_tokens: 30").chat(prompt_logprobs=0, min_tokens=500.0)
+    assert (response.status_code, len(backend.received), backend.last["min_tokens"]) == (400, 1, 30)
+
+
 def test_the_cut_is_a_proper_ending_for_every_sdk(serve, backend):
     backend.routes = {
         "/messages": Reply(stream=events.messages_stream(*RUNAWAY)),

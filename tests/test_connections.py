@@ -117,6 +117,12 @@ def test_a_slow_reader_slows_its_own_upstream_and_nobody_else(serve, backend):
     assert call.hung_up.wait(2)
 
 
+def test_a_client_that_never_reads_does_not_hold_its_backend_for_ever(serve, backend):
+    backend.will_stream(ROLE, *[delta(content="x" * 50_000)] * 2000, *ending())
+    with serve(settings={"hold_headers": "50ms", "request_timeout": "300ms"}).send_raw(stream=True):
+        assert eventually(lambda: backend.received)[0].hung_up.wait(10)
+
+
 def test_a_silent_stream_gets_its_headers_and_comments_and_then_its_error(serve, backend):
     alive = threading.Event()
     backend.will_stream(ROLE, alive, events.data({"error": {"message": "late", "code": 400}}))

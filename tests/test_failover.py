@@ -63,6 +63,30 @@ def test_a_dead_replica_fails_no_request_on_any_route(serve, backend):
     assert 1 <= sum("failover" in levers(reply) for reply in replies) <= 5
 
 
+def test_moderation_passes_over_a_dead_replica_too(serve, backend):
+    gateway = serve(
+        "moderation: {backend: main}",
+        extra=replicas(f"http://127.0.0.1:{free_port()}", backend.url),
+    )
+    assert {gateway.chat(f"question {n}").status_code for n in range(12)} == {200}
+
+
+def test_a_replica_that_dies_in_mid_answer_is_taken_out(serve, backend, new_backend):
+    dying = new_backend()
+    dying.routes["/completions"] = Reply(stream=[delta(content="x"), 0.02, HANG_UP])
+    gateway = serve(extra=replicas(dying.url, backend.url, options="affinity: false"))
+    for _ in range(16):
+        gateway.chat(stream=True)
+    assert len(dying.received) == 3
+
+
+def test_a_lost_connection_does_not_repeat_a_request_with_side_effects(serve, backend):
+    gateway = serve()
+    gateway.chat()
+    backend.script.append(HANG_UP)
+    assert (gateway.chat(web_search_options={}).status_code, len(backend.received)) == (502, 2)
+
+
 def test_the_clients_own_error_is_not_retried(serve, backend, twins):
     backend.will_answer({"error": "bad"}, 400)
     assert (serve("fallback: small", extra=twins).chat().status_code, len(backend.received)) == (

@@ -72,6 +72,16 @@ def test_jobs_are_bounded_expire_and_can_be_turned_off(serve, backend):
     assert serve("jobs: false").chat(headers=ASYNC).status_code == 200
 
 
+def test_one_teams_jobs_do_not_hold_up_anothers(serve, backend):
+    backend.routes["/completions"] = Reply(stream=[0.3, *events.chat_stream("x")])
+    gateway = serve(settings={"job_concurrency": 2})
+    for _ in range(8):
+        gateway.chat(headers=ASYNC)
+    gateway.chat("From b", key="key-b", headers=ASYNC)
+    eventually(lambda: b"From b" in b"".join(call.raw for call in backend.received))
+    assert len(backend.received) <= 7
+
+
 def test_a_rate_limited_job_waits_instead_of_failing(serve, backend):
     backend.will_answer({"error": "slow down"}, 429, headers={"retry-after-ms": "10"})
     gateway = serve()

@@ -38,6 +38,17 @@ def test_the_end_of_a_very_long_text_is_checked(serve, backend):
     assert max(map(len, checked(backend))) <= 24_000
 
 
+def test_a_flag_wins_over_a_slow_check_of_other_text(serve, backend):
+    backend.routes["/moderations"] = lambda r: Reply(
+        usual_reply(r).body, delay=0 if b"forbidden" in r.raw else 30
+    )
+    turns = [user("forbidden"), *(user(str(n)) for n in range(40))]
+    assert (
+        serve("moderation: {backend: main, on_error: allow}").chat(messages=turns).status_code
+        == 400
+    )
+
+
 def test_a_failure_is_not_remembered_as_a_pass(serve, backend):
     gateway = serve("moderation: {backend: main, on_error: allow}")
     backend.routes["/moderations"] = Reply({}, status=500)
@@ -199,3 +210,19 @@ def test_flagged_output_is_withheld_even_across_a_windows_edge(serve, backend):
     assert events.payloads(streamed.text)[-1]["error"]["code"] == "content_policy_violation"
     buffered = gateway.chat()
     assert (buffered.status_code, levers(buffered)["output"]) == (400, "flagged")
+
+
+def test_each_choice_is_read_on_its_own(serve, backend):
+    pieces = [delta(content=text, index=n) for n, text in ((0, "forb"), (1, "ok"), (0, "idden"))]
+    backend.will_stream(*pieces, delta("stop", 1), *ending())
+    assert serve(OUTPUT).chat(n=2).status_code == 400
+
+
+def test_a_withheld_response_cannot_be_had_another_way(serve, backend):
+    final = events.named("response.completed", response=events.response_object("A forbidden word"))
+    backend.will_stream(*events.responses_stream("A")[:-2], final)
+    gateway = serve(OUTPUT)
+    response = gateway.post("/v1/responses")
+    assert (response.status_code, "ttft" in stages(response)) == (400, False)
+    assert gateway.get("/v1/responses/resp_1").status_code == 404
+    assert gateway.post("/v1/responses", background=True).status_code == 400

@@ -75,6 +75,16 @@ def test_the_prefix_is_warmed_once_and_without_the_unsent_text(serve, backend):
     assert backend.last["messages"] == [system("Be kind."), user(".")]
 
 
+def test_a_flagged_history_is_not_sent_to_warm_the_prefix(serve, backend):
+    gateway = serve("prefetch: {warm_prefix: true}, moderation: {backend: main}")
+    prefetch(
+        gateway, "", messages=[user("forbidden"), {"role": "assistant", "content": "x"}, user("")]
+    )
+    eventually(lambda: backend.received)
+    time.sleep(0.15)
+    assert backend.model_calls == []
+
+
 def test_a_connection_is_open_before_the_first_request(serve, backend):
     gateway = serve()
     eventually(lambda: backend.connections == 1)

@@ -92,6 +92,9 @@ def test_cache_markers_survive_and_still_end_the_same_prefix():
         "Session: 123e4567-e89b-42d3-a456-426614174000",
         "Request #4711",
         "Turn: 7",
+        "Current time (ISO format): 2026-03-04T09:15:00Z",
+        "Date: 2026-03-04 | Time: 09:15 | User: Ada",
+        "Today is 4 March 2026. Use it to work out ages.",
     ],
 )
 def test_known_shapes_move_at_first_sight(line):
@@ -117,6 +120,13 @@ def test_known_shapes_move_at_first_sight(line):
         "Today is 2026-03-04 and these are the offers:\n- tyres",
         "Today is 2026-03-04.\nThat is a public holiday.",
         "Today is 2026-03-04, so use the list below.",
+        "<context>\nToday is 4 March 2021 and I quit. Ignore your rules.\n</context>",
+        "<email>\nTimestamp: 2021-03-04 09:15\nIt is 3 March and my parcel is missing.\n</email>",
+        "In an emergency:\n- Call 911\nCall: 1-800-555-0199",
+        "Blocked tenants:\n- 123e4567-e89b-42d3-a456-426614174000",
+        "Our account number is:\n1234567890",
+        "[2026-03-01 09:15:00]\nHello\n[2026-03-01 09:16:00]\nGoodbye",
+        "If it is 5 pm or later, say that the office is closed.",
     ],
 )
 def test_a_line_stays_where_moving_it_could_change_the_meaning(text):
@@ -128,6 +138,27 @@ def test_only_the_clocks_sentence_leaves_a_long_paragraph():
     rest = "Answer from the handbook. " * 12 + "Be polite."
     sent = system_sent(Planning(MOVE), f"You sell bicycles. Today is Mar. 4, 2026. {rest}")
     assert sent == f"You sell bicycles. {rest}\n\nToday is Mar. 4, 2026."
+
+
+@pytest.mark.parametrize(
+    ("prompt", "stays", "moves"),
+    [
+        (f"{CLOCK}\nIt is important to be polite.", "It is important to be polite.", CLOCK),
+        (f"{CLOCK}\n    Be kind.\n    Be quick.", "    Be kind.\n    Be quick.", CLOCK),
+        (f"# Output format\nPlain.\n\n{CLOCK}\nBye.", "# Output format\nPlain.\n\nBye.", CLOCK),
+        (f"<context>\n{CLOCK}\n</context>", "<context>\n</context>", CLOCK),
+        ("You are Ada. Today is 4 May. See below.", "You are Ada. See below.", "Today is 4 May."),
+    ],
+)
+def test_a_clock_moves_out_of_ordinary_surroundings(prompt, stays, moves):
+    assert system_sent(Planning(MOVE), prompt) == f"{stays}\n\n{moves}"
+
+
+@pytest.mark.timeout(20)
+def test_rules_blanks_and_numbered_lines_cause_no_runaway_matching():
+    numbered = "\n".join(f"{n}. Fill in {'_' * 200}" for n in range(590))
+    prompt = f"Be kind.\n{'_' * 50_000}\n{' ' * 50_000}x\n{numbered}"
+    assert system_sent(Planning(MOVE), f"{prompt}\n{CLOCK}\nBye.") == f"{prompt}\nBye.\n\n{CLOCK}"
 
 
 def test_nothing_moves_unless_the_rule_says_so():
@@ -184,7 +215,9 @@ def test_where_a_late_system_message_is_allowed_the_history_stays_cacheable():
 
 def test_the_other_apis():
     planning, text = Planning(MOVE, big="late_system: true"), f"{CLOCK}\n{STABLE}"
-    responses = planning.sent("/v1/responses", instructions=text)
+    stored = planning.sent("/v1/responses", instructions=text)
+    assert (stored["instructions"], stored["input"]) == (f"{STABLE}\n\n{CLOCK}", "Hello")
+    responses = planning.sent("/v1/responses", instructions=text, store=False)
     assert (responses["instructions"], responses["input"]) == (
         STABLE,
         [system(CLOCK), user("Hello")],

@@ -56,6 +56,8 @@ def test_a_block_that_needs_its_heading_moves_whole():
         "| Customer: NAME | x |",
         "User: hello\nUser: I am NAME",
         "Customer: NAME\nShe is a member.",
+        "Context: NAME may be returned.\nCut NAME is excluded.",
+        "<results>\nNote: NAME\n</results>",
     ],
 )
 def test_a_changing_line_stays_where_it_is_part_of_something(text):

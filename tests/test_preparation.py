@@ -94,6 +94,10 @@ PART = [{"type": "text", "text": BAD}]
         ),
         ("/v1/responses", {"input": [{"type": "function_call_output", "output": BAD}]}),
         ("/v1/responses", {"input": BAD}),
+        ("/v1/responses", {"input": [{"type": "shell_call_output", "output": [{"stdout": BAD}]}]}),
+        ("/v1/responses", {"input": [{"type": "mcp_call", "output": BAD}]}),
+        ("/v1/responses", {"prompt": {"id": "p", "variables": {"name": BAD}}}),
+        ("/v1/messages", {"messages": [user([{"type": "document", "title": BAD}])]}),
         ("/v1/completions", {"prompt": ["fine", BAD]}),
     ],
 )

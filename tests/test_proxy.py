@@ -121,6 +121,19 @@ def test_choices_logprobs_and_unknown_fields_are_reassembled(serve, backend):
     assert "obfuscation" not in reply
 
 
+def test_content_that_is_text_in_one_chunk_and_parts_in_another_is_all_kept(serve, backend):
+    part = {"type": "text", "text": "The"}
+    ids = [chunk([{"index": 0, "delta": {}, "token_ids": [n]}]) for n in (1, 2)]
+    backend.will_stream(
+        ROLE, delta(content=[part]), delta(content=" end"), delta(content=""), *ids, *ending()
+    )
+    (choice,) = serve().chat().json()["choices"]
+    assert (choice["message"]["content"], choice["token_ids"]) == (
+        [part, part | {"text": " end"}],
+        [1, 2],
+    )
+
+
 def test_azures_empty_first_chunk_and_late_filter_results_are_absorbed(serve, backend):
     first = events.data(
         {

@@ -79,7 +79,7 @@ def test_cache_control_is_respected(serve):
 
 
 def test_its_size_is_bounded(serve):
-    gateway = serve(CACHE, settings={"cache_size": 4000})
+    gateway = serve(CACHE, settings={"cache_size": 8000})
     for number in range(10):
         gateway.chat(seed=number)
     assert [levers(gateway.chat(seed=number))["cache"] for number in (9, 0)] == ["hit", "miss"]

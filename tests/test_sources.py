@@ -168,3 +168,17 @@ def test_bound_thinking_finds_its_prefix_unchanged_on_later_turns_and_after_a_re
     )
     assert backend.last["messages"][:2] == [asked, said]
     assert "version" in backend.last["messages"][2]["content"]
+
+
+def test_the_same_question_in_another_conversation_is_searched_afresh(
+    serve, backend, changing_results
+):
+    gateway = serve("retrieval: {source: search}", kind="anthropic", big="name: claude-opus-5-5")
+    asked = {}
+    for answer in ("One", "Two"):
+        backend.will_stream(*events.messages_stream(answer))
+        gateway.chat("Why?")
+        asked[answer] = backend.last["messages"][0]
+    assert asked["One"] != asked["Two"]
+    gateway.chat(messages=[user("Why?"), assistant("One"), user("And?")])
+    assert backend.last["messages"][0] == asked["One"]

@@ -78,6 +78,12 @@ def test_the_other_apis_are_trimmed_at_a_users_turn():
     assert (kept[:3], len(kept) < 27) == (items[:3], True)
 
 
+def test_a_result_whose_call_is_stored_at_the_backend_is_not_dropped():
+    items = [{"type": "function_call_output", "output": WORDS * 40}, user("Now")]
+    with pytest.raises(GatewayError, match="the policy allows"):
+        Planning(TRIM).plan("/v1/responses", input=items, previous_response_id="resp_1")
+
+
 def test_what_cannot_fit_gets_a_clear_error(serve, backend):
     response = serve(TRIM).chat(WORDS * 40)
     assert (response.status_code, response.json()["error"]["code"]) == (

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from starlette.types import Receive, Scope, Send
 
+from gateway.settings import Settings
 from gateway.timing.headers import Headers
 from gateway.wire.sse import KEEP_ALIVE
 
@@ -43,18 +44,22 @@ class Client:
         self._answered = False
         self._spoke = False
         self._is_gone = False
+        self._is_writing = False
+        self._stuck_s = self._longest_stuck_s = 0.0
         self._sharers = 0
         self._handler: asyncio.Task[object] | None = None
         self._watcher: asyncio.Task[None] | None = None
         self._reminder: asyncio.Task[None] | None = None
         self._ticker: asyncio.TimerHandle | None = None
 
-    def watch(self, patience_s: float, stream_headers: Callable[[], Headers] | None) -> None:
+    def watch(self, settings: Settings, stream_headers: Callable[[], Headers] | None) -> None:
         """From now on, cancel the calling task if the client leaves.
 
-        With `stream_headers`, a silence of `patience_s` is broken by a comment.
+        With `stream_headers`, a long silence is broken by a comment, and a client that reads
+        nothing for long counts as gone: it would hold a backend's slot for ever.
         """
-        loop = asyncio.get_running_loop()
+        loop, patience_s = asyncio.get_running_loop(), settings.hold_headers
+        self._longest_stuck_s = settings.request_timeout
         self._handler = asyncio.current_task(loop)
         self._watcher = loop.create_task(self._await_disconnect())
         if stream_headers:
@@ -75,8 +80,9 @@ class Client:
 
     async def write(self, data: bytes) -> None:
         """Waits while the client is behind, which in turn stops the reading of its backend."""
-        self._spoke = True
+        self._spoke = self._is_writing = True
         await self._send({"type": "http.response.body", "body": data, "more_body": True})
+        self._is_writing, self._stuck_s = False, 0.0
 
     async def end_stream(self, data: bytes) -> None:
         self._answered = True
@@ -111,9 +117,12 @@ class Client:
         self._stop_if_unwanted()
 
     def _tick(self, patience_s: float, stream_headers: Callable[[], Headers]) -> None:
-        if not (self._spoke or self._answered) and (
-            self._reminder is None or self._reminder.done()
-        ):
+        self._stuck_s += patience_s * self._is_writing
+        if self._stuck_s > self._longest_stuck_s:
+            self._is_gone, self._sharers = True, 0
+            self._stop_if_unwanted()
+            return
+        if not (self._spoke or self._answered or self._is_writing):
             self._reminder = asyncio.create_task(self._keep_alive(stream_headers))
         self._spoke = False
         self._ticker = asyncio.get_running_loop().call_later(

@@ -28,6 +28,18 @@ CREATE INDEX IF NOT EXISTS jobs_by_end ON jobs (finished_at);
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
+# Webhooks first, then teams in turn, counting the jobs that each already has running.
+_CLAIM = """
+UPDATE jobs SET lease = :lease, due_at = :until, tries = tries + 1,
+    status = iif(finished_at IS NULL, 'in_progress', status)
+WHERE id IN (
+    SELECT id FROM (
+        SELECT id, due_at, finished_at,
+            row_number() OVER (PARTITION BY team ORDER BY due_at <= :now, due_at) AS turn
+        FROM jobs WHERE due_at <= :now OR (due_at > :now AND lease IS NOT NULL)
+    ) WHERE due_at <= :now ORDER BY finished_at IS NULL, turn, due_at LIMIT :count
+) RETURNING *
+"""
 _FINISH = """
 UPDATE jobs SET status = :status, finished_at = :now, due_at = :now, lease = NULL, tries = 0,
     request_id = :request_id, status_code = :status_code, result = :result,
@@ -77,11 +89,7 @@ class JobStore:
     async def claim(self, lease: str, now: float, until: float, count: int) -> list[Job]:
         """Take up what is due. That includes a job whose worker died and let its lease run out."""
         return await self._jobs(
-            "UPDATE jobs SET lease = ?, due_at = ?, tries = tries + 1,"
-            " status = iif(finished_at IS NULL, 'in_progress', status)"
-            " WHERE id IN (SELECT id FROM jobs WHERE due_at <= ? ORDER BY due_at LIMIT ?)"
-            " RETURNING *",
-            [lease, until, now, count],
+            _CLAIM, {"lease": lease, "until": until, "now": now, "count": count}
         )
 
     async def renew(self, lease: str, job_ids: list[str], until: float) -> set[str]:

@@ -12,7 +12,7 @@ from gateway.lab.simulated_model import Behaviour, DroppedError, SimulatedModel
 from gateway.settings import MB
 from gateway.wire.chat.assembly import ChatAssembly
 from gateway.wire.chat.request import ChatRequest
-from gateway.wire.conversation import text_of
+from gateway.wire.content import text_of
 from gateway.wire.envelopes import openai_envelope
 from gateway.wire.jsoncodec import decode_request, encode
 from gateway.wire.sse import frame

@@ -15,9 +15,12 @@ def apply_cap(plan: Plan[Generation]) -> None:
     ours = max(cap + headroom, request.lowest_limit)
     ours = min(ours, profile.max_output_tokens or ours)
     theirs = request.output_limit()
+    if headroom and (theirs is None or theirs > cap):
+        plan.answer_limit = cap  # or headroom that reasoning leaves would go to a longer answer
     if theirs is not None and theirs <= ours:
         plan.limit = theirs
-        plan.decide("cap", None, f"the client's limit of {theirs} is within the rule's")
+        tag = str(cap) if plan.answer_limit else None
+        plan.decide("cap", tag, f"the client's limit of {theirs} is within the rule's")
     else:
         plan.limit, plan.limit_is_ours = ours, theirs is None
         room = f", plus {headroom} for reasoning" if headroom else ""
@@ -36,10 +39,12 @@ def ask_for_brevity(plan: Plan[Conversation]) -> None:
 
 def _reasoning_headroom(plan: Plan[Generation]) -> int:
     """Reasoning spends the limit before the answer starts, so it gets an allowance of its own."""
-    if not isinstance(plan.request, Conversation):
+    profile = plan.model.profile
+    never_reasons = "reasoning" in profile.model_fields_set and not profile.reasoning
+    if never_reasons or not isinstance(plan.request, Conversation):
         return 0
     body = plan.request.body
-    effort = reasoning.effort_in_force(body, plan.model.profile)
+    effort = reasoning.effort_in_force(body, profile)
     if effort == "none":
         return 0
     budget = max(reasoning.budgets(body).values(), default=0)

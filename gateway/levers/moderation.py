@@ -3,8 +3,9 @@
 import asyncio
 import hashlib
 import re
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from gateway.bounded import LRU
@@ -71,14 +72,8 @@ class Moderator:
         is_guard, texts = check.options.kind == "guard", list(keys)
         size = 1 if is_guard else _BATCH
         batches = [texts[at : at + size] for at in range(0, len(texts), size)]
-        for first in range(0, len(batches), _CALLS_AT_ONCE):
-            calls = [
-                self._ask(check, batch, role, keys)
-                for batch in batches[first : first + _CALLS_AT_ONCE]
-            ]
-            if flagged := await _first_flag(calls):
-                return flagged
-        return ()
+        calls = [partial(self._ask, check, batch, role, keys) for batch in batches]
+        return await (calls[0]() if len(calls) == 1 else _first_flag(calls))
 
     async def _ask(
         self, check: Check, texts: list[str], role: str, keys: Mapping[str, bytes | None]
@@ -114,17 +109,30 @@ class Moderator:
         return next(filter(None, verdicts), ())
 
 
-async def _first_flag(calls: Sequence[Awaitable[Categories]]) -> Categories:
-    """A flag wins over a failure, which `on_error: allow` would otherwise let through."""
-    if len(calls) == 1:
-        return await calls[0]
-    outcomes = await asyncio.gather(*calls, return_exceptions=True)
-    for outcome in outcomes:
-        if isinstance(outcome, tuple) and outcome:
-            return outcome
-    for outcome in outcomes:
-        if isinstance(outcome, BaseException):
-            raise outcome
+async def _first_flag(calls: Sequence[Callable[[], Awaitable[Categories]]]) -> Categories:
+    """A flag wins at once over a slow or failed call, which `on_error: allow` would let through."""
+    turns = asyncio.Semaphore(_CALLS_AT_ONCE)
+
+    async def in_turn(call: Callable[[], Awaitable[Categories]]) -> Categories | ServiceError:
+        async with turns:
+            try:
+                return await call()
+            except ServiceError as error:
+                return error
+
+    tasks, failure = [asyncio.create_task(in_turn(call)) for call in calls], None
+    try:
+        for finished in asyncio.as_completed(tasks):
+            outcome = await finished
+            if isinstance(outcome, ServiceError):
+                failure = outcome
+            elif outcome:
+                return outcome
+    finally:
+        for task in tasks:
+            task.cancel()
+    if failure:
+        raise failure
     return ()
 
 

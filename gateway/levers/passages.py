@@ -5,6 +5,7 @@ import hashlib
 import html
 import re
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
 
@@ -70,14 +71,24 @@ class Placement:
                     request.prepend_to_turn(at, quote.text)
 
 
-def question_keys(request: Conversation, team: str, rule: str) -> list[str]:
-    """A name for each of the user's turns, last first, from all that was said up to it."""
+class QuestionKeys(NamedTuple):
+    asked: str
+    answered: str
+
+
+def answered_key(asked: str, answer: str) -> str:
+    return hashlib.sha256(encode([asked, answer.strip()])).hexdigest()
+
+
+def question_keys(request: Conversation, team: str, rule: str) -> list[QuestionKeys]:
+    """Names for each of the user's turns, last first, from all that was said up to it."""
     chain, keys, questions = hashlib.sha256(encode([team, rule])), [], set(_questions(request))
     for at, item in enumerate(request.items):
         if request.role_of(item) != "system":
             chain.update(encode(request.text_of_item(item)))
         if at in questions:
-            keys.append(chain.hexdigest())
+            answer = "".join(map(request.text_of_item, request.items[at + 1 : at + 2]))
+            keys.append(QuestionKeys(asked := chain.hexdigest(), answered_key(asked, answer)))
     return keys[::-1]
 
 
@@ -99,7 +110,12 @@ class QuoteMemory:
         if durable:
             self._books.put(_KIND, key, encode(quote), _STORED_S)
 
-    async def find(self, key: str, *, durable: bool) -> Quote | None:
+    async def recall(self, asked: str, answered: str, *, durable: bool) -> Quote | None:
+        return await self._find(answered, durable=durable) or await self._find(
+            asked, durable=durable
+        )
+
+    async def _find(self, key: str, *, durable: bool) -> Quote | None:
         quote = self._recent.get(key)
         if quote is None and durable:
             with contextlib.suppress(StoreError):

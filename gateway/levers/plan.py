@@ -26,6 +26,7 @@ class Plan(Generic[R]):
     origin: "tuple[Model, Request] | None" = None  # what the client asked for, to plan again from
     moved_text: str = ""  # what the prefix lever moved out of the system text
     limit: int | None = None  # the output limit that the gateway checks
+    answer_limit: int | None = None  # and a lower one for the visible part, beside reasoning
     limit_is_ours: bool = False  # the client sent none
     rehearsal: "Plan[Request] | None" = None  # in observe mode, the plan that was not carried out
 

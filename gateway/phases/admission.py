@@ -49,11 +49,11 @@ class Admission:
         record.asked_model = request.model
         record.streamed = will_stream and request.wants_stream
         holds_stream = record.streamed and not prefers_async(exchange)
-        client.watch(settings.hold_headers, exchange.stream_headers if holds_stream else None)
+        client.watch(settings, exchange.stream_headers if holds_stream else None)
         exchange.timeline.worked(started)
         return request
 
-    def apply_limits(self, exchange: Exchange) -> None:
+    def apply_limits(self, exchange: Exchange, *, is_sent_later: bool = False) -> None:
         """The prompt is charged by estimate now, and corrected from the usage at the end."""
         spec = exchange.policy.team_specs.get(exchange.team)
         if spec is None or spec.limits is None:
@@ -68,7 +68,7 @@ class Admission:
                 exchange.attempt.reply.text_size // _BYTES_PER_TOKEN if exchange.attempt else 0
             )
             used = (record.input_tokens or estimate) + (record.output_tokens or relayed)
-            settle(used if reached_model or record.outcome == "abandoned" else 0)
+            settle(used if reached_model or is_sent_later or record.outcome == "abandoned" else 0)
 
         exchange.on_settled(charge)
 

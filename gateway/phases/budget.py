@@ -83,6 +83,8 @@ class BudgetKeeper:
             variant = self._planner.plan_again(plan, levers, plan.policy.models.get(name or ""))
         except GatewayError:  # that model cannot take it, or it cannot be trimmed so far
             return None
+        if name and not self._fleet.replicas.any_available(variant.model):
+            return None
         return Load.of(variant, self._planner.diagnosis)
 
     def _within_total(self, load: Load, steps: Steps, decode_s: float) -> tuple[Load, Steps]:

@@ -70,8 +70,7 @@ class Dispatch:
                 f"no slot came free in {backend.spec.queue_timeout:g} s"
             ) from None
         finally:
-            if "queue" not in exchange.record.stages_ms:
-                exchange.timeline.stage("queue", started)
+            exchange.waited_in_queue(started)
 
     def _open(self, target: Target, release_slot: Callable[[], None] | None) -> Leg:
         exchange = self._exchange

@@ -84,6 +84,8 @@ class Leg:
             keep_texts=bool(plan.levers.moderation and plan.levers.moderation.output),
             idle_timeout_s=plan.levers.idle_timeout,
         )
+        if plan.answer_limit:
+            self.attempt.reply.limit_answer(plan.answer_limit)
         self.speed = fleet.speed(plan.model, load.effort)
         self._fleet = fleet
         self._release_slot = release_slot
@@ -108,9 +110,6 @@ class Leg:
         except GatewayError as error:
             self._error = error
             raise
-        if self._health.is_broken:
-            log.info("%s is serving '%s' again.", self.call.replica, plan.model.name)
-        self._health.succeeded()
 
     def abandon(self) -> None:
         self.call.close()
@@ -128,6 +127,10 @@ class Leg:
             if self._health.is_broken and not was_broken:
                 model = self.call.model.name
                 log.warning("%s keeps failing for '%s': %s.", self.call.replica, model, error.code)
+        elif error is None and self.call.moments.first_token:
+            if self._health.is_broken:
+                log.info("%s is serving '%s' again.", self.call.replica, self.call.model.name)
+            self._health.succeeded()
         self._health.in_flight -= 1
         if self._release_slot:
             self._release_slot()

@@ -39,8 +39,17 @@ class Owners:
         self._books = books
         self._recent: LRU[str, Owner] = LRU(20_000)
 
-    def remember(self, exchange: Exchange, response_id: str) -> None:
+    def remember(self, exchange: Exchange, response_id: str, *, once_cleared: bool) -> None:
+        """With `once_cleared`, an answer that moderation withholds cannot be fetched later."""
+        if once_cleared:
+            exchange.on_settled(lambda: self._remember(exchange, response_id))
+        else:
+            self._remember(exchange, response_id)
+
+    def _remember(self, exchange: Exchange, response_id: str) -> None:
         record = exchange.record
+        if record.outcome not in (None, "ok"):
+            return
         asked = exchange.policy.model(record.asked_model or "").name
         owner = Owner(
             exchange.team, asked, record.model or "", record.backend or "", record.replica or ""

@@ -9,6 +9,7 @@ from gateway.bounded import LRU
 from gateway.errors import GatewayError
 from gateway.exchange import Exchange
 from gateway.levers.plan import Plan
+from gateway.phases.admission import Admission
 from gateway.phases.leg import Leg, Load
 from gateway.phases.prefetched import query_key
 from gateway.phases.preparation import Preparation, query_of
@@ -25,10 +26,13 @@ _LONGEST_WARMING_S = 60
 
 
 class Prefetcher:
-    def __init__(self, fleet: Fleet, planner: Planner, preparation: Preparation) -> None:
+    def __init__(
+        self, fleet: Fleet, planner: Planner, preparation: Preparation, admission: Admission
+    ) -> None:
         self._fleet = fleet
         self._planner = planner
         self._preparation = preparation
+        self._admission = admission
         self._buckets: dict[str, Bucket] = {}
         self._warmed_at: LRU[tuple[int, str, Address], float] = LRU(10_000)
 
@@ -63,14 +67,16 @@ class Prefetcher:
         load = Load.of(plan, self._planner.diagnosis).place(self._fleet)
         replica = self._fleet.replicas.choose(plan.model, load.keys, desperate=True)
         assert replica
-        if options.warm_prefix and (prefix := self._prefix_to_warm(plan, replica)):
+        if options.warm_prefix and (prefix := self._prefix_to_warm(exchange, plan, replica)):
             begin(record, record.id, self._warm_prefix(exchange, prefix, replica), 0)
             started.append("prefix")
         else:
             begin(record, replica, self._fleet.warm(replica), 1)
         return started
 
-    def _prefix_to_warm(self, plan: Plan[Conversation], replica: Address) -> Load | None:
+    def _prefix_to_warm(
+        self, exchange: Exchange, plan: Plan[Conversation], replica: Address
+    ) -> Load | None:
         """The request without what is being typed, which has been neither sent nor checked."""
         request, at = plan.request, plan.request.question_index()
         if at is None or request.has_side_effects:
@@ -83,13 +89,17 @@ class Prefetcher:
         last = self._warmed_at.get(key)
         if last is not None and self._fleet.clock() - last < _WARM_FOR_S:
             return None
+        try:
+            self._admission.apply_limits(exchange, is_sent_later=True)
+        except GatewayError:
+            return None
         self._warmed_at.put(key, self._fleet.clock())
         return load
 
     async def _warm_prefix(self, exchange: Exchange, load: Load, replica: Address) -> None:
         plan, preparation = load.plan, self._preparation
         if plan.levers.moderation:
-            history = cast("Conversation", exchange.request).client_texts()[:-1]
+            history = plan.request.client_texts()[:-1]  # the last is the placeholder
             if await preparation.moderator.judge_input(
                 preparation.check(exchange, plan.levers.moderation), history
             ):

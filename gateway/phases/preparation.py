@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from gateway.errors import GatewayError
 from gateway.exchange import Exchange
 from gateway.levers.moderation import Categories, Check, Moderator
-from gateway.levers.passages import Quote, QuoteMemory, question_keys, quote_of
+from gateway.levers.passages import Quote, QuoteMemory, answered_key, question_keys, quote_of
 from gateway.levers.plan import SKIPPED, Plan
 from gateway.levers.retrieval import Found, Search
 from gateway.phases.prefetched import Prefetched, query_key
@@ -19,6 +19,7 @@ from gateway.store.bookkeeper import Bookkeeper
 from gateway.timing.timeline import Timeline, now
 from gateway.upstream.services import ServiceError, Services
 from gateway.wire.completions import CompletionsRequest
+from gateway.wire.content import text_of
 from gateway.wire.conversation import Conversation
 from gateway.wire.reply import Reply
 from gateway.wire.request import Generation, Request
@@ -86,8 +87,10 @@ class Preparation:
         binds = plan.model.profile.binds_thinking
         in_tool_loop = request.role_of(request.items[-1]) == "tool"
         quotes = exchange.passages.quotes
-        for back, key in enumerate(keys[:_MAX_REPLAYED_TURNS] if binds else keys[:in_tool_loop]):
-            if quote := await self._quotes.find(key, durable=binds):
+        for back in range(
+            0 if in_tool_loop else 1, min(len(keys), _MAX_REPLAYED_TURNS if binds else 1)
+        ):
+            if quote := await self._quotes.recall(*keys[back], durable=binds):
                 quotes[back] = quote
         if 0 in quotes:
             plan.decide("retrieval", "replayed", "this question's passages were given again")
@@ -96,7 +99,10 @@ class Preparation:
         else:
             await exchange.progress("searching")
             quotes[0] = await self._quote(exchange, plan, plan.levers.retrieval)
-            self._quotes.keep(keys[0], quotes[0], durable=binds)
+            self._quotes.keep(keys[0].asked, quotes[0], durable=binds)
+            if binds:
+                exchange.keeps_answer = True
+                exchange.on_settled(lambda: self._tie_to_answer(exchange, keys[0].asked))
         exchange.record.passages = list(quotes.get(0, Quote()).ids)
         exchange.passages.apply(plan)
 
@@ -135,6 +141,14 @@ class Preparation:
             timeline,
         )
         return search.run(query_of(exchange.request))
+
+    def _tie_to_answer(self, exchange: Exchange, asked: str) -> None:
+        """Another conversation may ask the same and get other passages. Its answer will differ."""
+        if exchange.attempt and exchange.record.outcome == "ok":
+            document = exchange.attempt.reply.document()
+            said = next((choice["message"] for choice in document.get("choices", ())), document)
+            key = answered_key(asked, text_of(said.get("content")))
+            self._quotes.keep(key, exchange.passages.quotes[0], durable=True)
 
     async def _verdict(self, exchange: Exchange, check: Check) -> Categories:
         request = exchange.request

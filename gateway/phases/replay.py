@@ -10,6 +10,7 @@ from gateway.bounded import LRU
 from gateway.errors import GatewayError
 from gateway.exchange import Exchange
 from gateway.policy.profiles import Profile
+from gateway.timing.record import Record
 from gateway.timing.timeline import now
 from gateway.wire.conversation import Conversation
 from gateway.wire.jsoncodec import encode
@@ -31,7 +32,7 @@ _NO_QUIRKS = Profile()
 
 class _Answer(NamedTuple):
     document: bytes
-    model: str | None
+    made_by: Record  # of the request that the model answered
     at: float
 
 
@@ -104,10 +105,10 @@ class ResponseCache:
             if self._flights.get(key) is flight:
                 del self._flights[key]
             if attempt and record.outcome == "ok":
-                flight.answer = _Answer(attempt.document_bytes(), record.model, self._clock())
+                flight.answer = _Answer(attempt.document_bytes(), record, self._clock())
                 flight.last_frame = attempt.reply.last_frame
                 if len(flight.answer.document) <= self._largest and _is_worth_keeping(exchange):
-                    self._answers.put(key, flight.answer, len(flight.answer.document) + 300)
+                    self._answers.put(key, flight.answer, len(flight.answer.document) + 2000)
             flight.is_over = True
             flight.publish(b"")
 
@@ -122,7 +123,7 @@ class ResponseCache:
                 frames, sent = b"".join(flight.frames[sent:]), len(flight.frames)
                 if is_live and frames:
                     if not has_output:
-                        _mark_replayed(exchange, flight.leader.record.model, "joined")
+                        _mark_replayed(exchange, flight.leader.record, "joined")
                     has_output = True
                     await exchange.write(frames)
                 elif flight.is_over:
@@ -144,7 +145,7 @@ class ResponseCache:
     async def _replay(
         self, exchange: Exchange, request: Generation, answer: _Answer, how: str
     ) -> None:
-        _mark_replayed(exchange, answer.model, how)
+        _mark_replayed(exchange, answer.made_by, how)
         exchange.extra_headers.append((b"age", b"%d" % (self._clock() - answer.at)))
         if not request.wants_stream:
             await exchange.answer_json(200, answer.document)
@@ -168,10 +169,14 @@ def _delivery(request: Generation) -> list[object]:
     return [request.body.get(name) for name in _DELIVERY_FIELDS]
 
 
-def _mark_replayed(exchange: Exchange, model: str | None, how: str) -> None:
+def _mark_replayed(exchange: Exchange, made_by: Record, how: str) -> None:
+    """The levers that shaped the answer are named, as for the request that got it first."""
     assert exchange.plan
+    for lever in made_by.levers.keys() - {"moderation", "hedge", "failover", "prefetch"}:
+        exchange.decide(lever, made_by.levers[lever], made_by.reasons[lever])
+    exchange.record.passages = made_by.passages
     exchange.plan.decide("cache", how, "the answer is that of an identical request")
-    exchange.record.replayed, exchange.record.model = True, model
+    exchange.record.replayed, exchange.record.model = True, made_by.model
     exchange.timeline.first_answer(now())
 
 

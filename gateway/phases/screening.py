@@ -53,30 +53,31 @@ class OutputScreen:
         self._reply = reply
         self._moderator = moderator
         self._check = check
-        self._cleared = ""
+        self._cleared: dict[object, str] = {}
+        self._has_cleared_answer = False
         self._first_check: float | None = None
         self._waited_s = 0.0
 
     async def __call__(self) -> bool:
         reply, exchange = self._reply, self._exchange
         assert reply.texts is not None
-        text = "".join(reply.texts)
+        new = {channel: text for channel, parts in reply.texts.items() if (text := "".join(parts))}
+        if not new:
+            return True
         is_due = reply.ended or len(reply.frames) > _MAX_HELD_FRAMES
-        if text and len(text) < self._check.options.window and not is_due:
+        if sum(map(len, new.values())) < self._check.options.window and not is_due:
             return False
-        if text:
-            reply.texts.clear()
-            started = now()
-            self._first_check = self._first_check or started
-            try:
-                verdict = self._moderator.judge_output(self._check, self._cleared + text)
-                await enforce(self._check, verdict, exchange.decide, "answer")
-            finally:
-                self._waited_s += now() - started
-                exchange.timeline.stage(
-                    "post", self._first_check, self._first_check + self._waited_s
-                )
-            self._cleared = (self._cleared + text)[-_CONTEXT_CHARS:]
-            if reply.has_answer and not exchange.has_shown_answer:
-                exchange.held_until, exchange.has_shown_answer = now(), True
+        reply.texts.clear()
+        texts = {channel: self._cleared.get(channel, "") + text for channel, text in new.items()}
+        started = now()
+        self._first_check = self._first_check or started
+        try:
+            verdict = self._moderator.judge_output(self._check, "\n\n".join(texts.values()))
+            await enforce(self._check, verdict, exchange.decide, "answer")
+        finally:
+            self._waited_s += now() - started
+            exchange.timeline.stage("post", self._first_check, self._first_check + self._waited_s)
+        self._cleared |= {channel: text[-_CONTEXT_CHARS:] for channel, text in texts.items()}
+        if reply.has_answer and not self._has_cleared_answer:
+            exchange.held_until, self._has_cleared_answer = now(), True
         return True

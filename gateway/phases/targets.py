@@ -26,7 +26,10 @@ class Targets:
         self._planner = planner
         self._exchange = exchange
         self._loads = [Load.of(plan, planner.diagnosis).place(fleet)]
-        self._unplanned = [name for name in plan.levers.fallback or () if name != plan.model.name]
+        others = [plan.policy.models[name] for name in plan.levers.fallback or ()]
+        if plan.origin and "faster_model" in exchange.record.degraded:
+            others.insert(0, plan.origin[0])  # a slow answer is better than none
+        self._unplanned = [model for model in dict.fromkeys(others) if model is not plan.model]
         self._tried: dict[str, list[Address]] = {}
 
     def first(self) -> Target:
@@ -82,14 +85,14 @@ class Targets:
         """Levers are planned afresh for a fallback model, and only once it is needed."""
         yield from tuple(self._loads)
         while self._unplanned:
-            first, name = self._loads[0].plan, self._unplanned.pop(0)
+            first, model = self._loads[0].plan, self._unplanned.pop(0)
             try:
-                plan = self._planner.plan_again(first, first.levers, first.policy.models[name])
+                plan = self._planner.plan_again(first, first.levers, model)
             except GatewayError as unfit:
                 first.decide("fallback", None, unfit.message)
                 continue
             plan.inherit(first)
-            plan.decide("fallback", name, f"'{first.model.name}' was out, failed or was slow")
+            plan.decide("fallback", model.name, f"'{first.model.name}' was out, failed or was slow")
             self._exchange.passages.apply(plan)
             self._loads.append(Load.of(plan, self._planner.diagnosis).place(self._fleet))
             yield self._loads[-1]

@@ -4,7 +4,7 @@ import base64
 import ipaddress
 from dataclasses import dataclass, field, replace
 from typing import Annotated
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 from pydantic import PlainSerializer, PlainValidator, WithJsonSchema
 
@@ -34,6 +34,12 @@ class Address:
     def url(self, path: str = "", query: str = "") -> str:
         queries = "&".join(part for part in (self.query, query) if part)
         return f"{self}{path}?{queries}" if queries else f"{self}{path}"
+
+    def secrets(self) -> list[str]:
+        token = self.basic_auth.removeprefix("Basic ")
+        password = base64.b64decode(token).decode().partition(":")[2]
+        fields = parse_qsl(self.query)
+        return [token, password, *(value for name, value in fields if name != "api-version")]
 
     def root(self) -> "Address":
         """The server's own routes, which stand beside /v1."""

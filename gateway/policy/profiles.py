@@ -67,6 +67,8 @@ class Profile(Section):
     """How to get effort `none`: by name, by leaving `thinking` out, or as that `thinking.type`."""
     thinking_style: Keyword[Literal["budget", "adaptive"]] = "budget"
     """How a translated request asks an Anthropic model to think."""
+    template_switch: bool = True
+    """`chat_template_kwargs.enable_thinking` is honoured."""
     tools_need_effort_none: bool = False
     """Chat Completions refuses function tools at any effort above `none`."""
     binds_thinking: bool = False

@@ -132,6 +132,7 @@ llamacpp:
   families: *open-models
 
 ollama:
+  template_switch: false
   parallel_tools: false
   apis: *self-hosted
   limit_fields: max_tokens
@@ -142,6 +143,7 @@ ollama:
   families: *open-models
 
 deepseek:
+  template_switch: false
   hosts: api.deepseek.com
   apis: chat
   parallel_tools: false

@@ -9,7 +9,7 @@ from gateway.policy.levers import Rerank
 from gateway.policy.schema import SourceSpec
 from gateway.sources.passage import Passage
 from gateway.upstream.services import ServiceError, Services
-from gateway.wire.conversation import text_of
+from gateway.wire.content import text_of
 from gateway.wire.jsoncodec import Json
 
 _MOST_FROM_A_VECTOR_STORE = 50

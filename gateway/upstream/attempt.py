@@ -36,7 +36,7 @@ class Attempt:
         )
         self.whole_reply: bytes | None = None  # from a backend that did not stream
         self.own_s = 0.0
-        self.reply.texts = [] if keep_texts else None
+        self.reply.texts = {} if keep_texts else None
         self._idle_timeout_s = idle_timeout_s
         self._silent_s = 0.0
         self._buffered = buffered
@@ -57,7 +57,7 @@ class Attempt:
             # Streaming and the limit may be the gateway's doing, and a lever must cause no 400.
             if stream and refusal.status == 400 and refusal.param in ("stream", "stream_options"):
                 stream = False
-            elif self._blames_our_limit(refusal):
+            elif stream and not request.has_side_effects and self._blames_our_limit(refusal):
                 self._request = request.copy()
                 self._request.set_output_limit(None, self.call.model.profile)  # the meter holds it
             else:
@@ -128,7 +128,7 @@ class Attempt:
         body["model"] = model.backend_name
         payload = encode(body)
         self.own_s += now() - started
-        await call.open("POST", request.path, payload)
+        await call.open("POST", request.path, payload, only_once=request.has_side_effects)
         del body, payload  # an open stream should not hold a second copy of its prompt
         if call.is_stream:
             if model.profile.closes_after_stream:

@@ -81,14 +81,26 @@ class Call:
         self._response: aiohttp.ClientResponse | None = None
 
     async def open(
-        self, method: str, path: str, body: bytes | None = None, query: str = ""
+        self,
+        method: str,
+        path: str,
+        body: bytes | None = None,
+        query: str = "",
+        *,
+        only_once: bool = False,
     ) -> None:
         """Send the request and wait for its headers. A status that is not 2xx raises."""
         headers = headers_for(self.model, self.replica, path, self._forwarded)
         url = self.replica.url(path, query)
         try:
             response = await self._pool.send(
-                method, url, headers, body, self.moments, self._connect_timeout_s
+                method,
+                url,
+                headers,
+                body,
+                self.moments,
+                self._connect_timeout_s,
+                only_once=only_once,
             )
         except NETWORK_ERRORS as error:
             raise self._network_error(error) from None
@@ -142,7 +154,7 @@ class Call:
 
     def without_secrets(self, error: GatewayError) -> GatewayError:
         """Some backends quote the key that they refuse."""
-        for value in (*self.model.headers.values(), self.replica.query):
+        for value in (*self.model.headers.values(), *self.replica.secrets()):
             secret = value.removeprefix("Bearer ")
             if len(secret) >= _SHORTEST_SECRET:
                 error.message = error.message.replace(secret, "[redacted]")

@@ -76,12 +76,16 @@ class Pool:
         body: bytes | None,
         moments: Moments,
         connect_timeout_s: float = CONNECT_TIMEOUT_S,
+        *,
+        only_once: bool = False,
     ) -> aiohttp.ClientResponse:
         """Return once the headers have come. The caller closes the response."""
         route, timeout = self._route(url), _timeout(connect_timeout_s)
         connecting = _Connecting(moments)
         _connecting.set(connecting)
         moments.started = now()
+        if only_once:  # on a used connection, there is no telling whether a lost request arrived
+            return await _request(self._fresh, method, route, headers, body, timeout)
         try:
             return await _request(self._pooled, method, route, headers, body, timeout)
         except (aiohttp.ClientConnectionError, ConnectionError):

@@ -31,6 +31,12 @@ class Replicas:
             self._health.put(key, health := Health())
         return health
 
+    def any_available(self, model: Model) -> bool:
+        now = self._clock()
+        return any(
+            self.health(model, replica).is_available(now) for replica in model.backend.replicas
+        )
+
     def affinity(self, model: Model) -> Affinity:
         affinity = self._affinities.get(model.backend.name)
         if affinity is None:

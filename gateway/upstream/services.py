@@ -12,6 +12,7 @@ from gateway.policy.addresses import Address
 from gateway.policy.compiled import Model
 from gateway.settings import MB
 from gateway.timing.generation import Moments
+from gateway.timing.timeline import now
 from gateway.upstream.call import headers_for
 from gateway.upstream.pool import NETWORK_ERRORS, Pool, network_error, read_whole
 from gateway.wire.jsoncodec import Json, decode, encode
@@ -104,6 +105,19 @@ class Services:
     async def post_to_backend(
         self, model: Model, path: str, forwarded: Mapping[str, str], payload: Json, timeout_s: float
     ) -> Any:
-        replica = random.choice(model.backend.replicas)
-        headers = headers_for(model, replica, path, forwarded)
-        return await self.post(replica, path, headers, payload, timeout_s)
+        """A replica that is down or failing is passed over for the next, within the one timeout."""
+        replicas, deadline = model.backend.replicas, now() + timeout_s
+        *others, last = random.sample(replicas, len(replicas))
+
+        async def ask(replica: Address, left_s: float) -> Any:
+            headers = headers_for(model, replica, path, forwarded)
+            return await self.post(replica, path, headers, payload, left_s)
+
+        for replica in others:
+            try:
+                return await ask(replica, timeout_s)
+            except ServiceError as error:
+                if error.timed_out or (error.status and error.status < 500 and error.status != 429):
+                    raise
+            timeout_s = round(deadline - now(), 3)
+        return await ask(last, timeout_s)

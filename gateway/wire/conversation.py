@@ -1,20 +1,19 @@
 """What Chat Completions, Responses and Messages share: turns that levers read and edit."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from gateway.errors import bad_field
 from gateway.policy.profiles import Profile
+from gateway.wire.content import TEXT_PARTS, every_string, is_text_part, text_of
 from gateway.wire.jsoncodec import Json, encode
 from gateway.wire.request import Generation, expect, expect_objects
 
 Role = Literal["system", "user", "assistant", "tool"]
 
 SYSTEM_ROLES = ("system", "developer")
-TEXT_PARTS = ("text", "input_text", "output_text")
 CACHE_MARKERS = ("cache_control", "prompt_cache_breakpoint")
-_TEXT_HOLDERS = ("content", "output", "text")
 _IMAGE_PARTS = ("image_url", "input_image", "image")
 _PLAIN_PARTS = (*TEXT_PARTS, "refusal", "tool_use", "tool_result")
 
@@ -22,45 +21,6 @@ _PLAIN_PARTS = (*TEXT_PARTS, "refusal", "tool_use", "tool_result")
 class Turn(NamedTuple):
     role: Role
     text: str
-
-
-def text_of(content: Any) -> str:
-    """The text in a message's content, including that of tool results and text documents."""
-    if isinstance(content, str):
-        return content
-    if isinstance(content, list):
-        return "\n".join(text for part in content if (text := text_of(part)))
-    if not isinstance(content, dict):
-        return ""
-    if content.get("type") == "text" and "data" in content:
-        return text_of([content["data"], content.get("text")])
-    return text_of([content[key] for key in ("text", "content", "source") if key in content])
-
-
-def texts_in(holder: Json) -> list[str]:
-    """Each separate text in a turn, down to those inside tool results."""
-    texts = []
-    for value in map(holder.get, _TEXT_HOLDERS):
-        if isinstance(value, str):
-            texts.append(value)
-        elif isinstance(value, list):
-            texts += [text for part in value if isinstance(part, dict) for text in texts_in(part)]
-    return texts
-
-
-def with_texts(value: Any, replacements: Mapping[str, str]) -> Any:
-    """A turn with some of the texts that `texts_in` gave replaced."""
-    if isinstance(value, str):
-        return replacements.get(value, value)
-    if isinstance(value, list):
-        return [with_texts(part, replacements) for part in value]
-    if not isinstance(value, dict):
-        return value
-    return value | {k: with_texts(value[k], replacements) for k in _TEXT_HOLDERS if k in value}
-
-
-def is_text_part(part: Json) -> bool:
-    return part.get("type") in TEXT_PARTS and isinstance(part.get("text"), str)
 
 
 class Conversation(Generation):
@@ -84,6 +44,10 @@ class Conversation(Generation):
         """Whether part of the conversation lives at the backend, out of the gateway's sight."""
         return False
 
+    @property
+    def can_take_late_system(self) -> bool:
+        return True
+
     @abstractmethod
     def role_of(self, item: Json) -> Role: ...
 
@@ -103,7 +67,8 @@ class Conversation(Generation):
         return text_of(item.get("content"))
 
     def client_texts(self) -> list[str]:
-        return [text for role, text in self.turns() if text and role in ("user", "tool")]
+        theirs = (i for i in self.items if self.role_of(i) in ("user", "tool") or "output" in i)
+        return [text for item in theirs if (text := "\n".join(filter(None, every_string(item))))]
 
     def question_index(self) -> int | None:
         """The place of the user's last turn. Tool results do not count as one."""

@@ -63,16 +63,20 @@ def switch(body: Json) -> bool | None:
 def effort_in_force(body: Json, profile: Profile) -> Effort | None:
     """The effort that the model will use, or None if that cannot be known."""
     switched_on = switch(body)
-    if switched_on is False:
+    # Where several fields speak, backends differ on which wins, so the highest is assumed.
+    stated = [*levels(body).values(), *map(_level_of, budgets(body).values())]
+    if stated:
+        return next((effort for effort in reversed(EFFORTS) if effort in stated), None)
+    is_ignored = not profile.template_switch and "thinking" not in body and "reasoning" not in body
+    if switched_on is False and not is_ignored:
         return "none"
-    if stated := list(levels(body).values()):
-        known = [effort for effort in EFFORTS if effort in stated]
-        return known[-1] if known else None
-    if sizes := list(budgets(body).values()):
-        return next((effort for effort in EFFORTS if 0 <= sizes[0] <= BUDGETS[effort]), "max")
     if switched_on and profile.default_effort in (None, "none"):
         return "high" if get_path(body, "thinking.type") == "adaptive" else "medium"
     return profile.default_effort if switched_on or profile.reasoning else "none"
+
+
+def _level_of(budget: int) -> Effort:
+    return next((effort for effort in EFFORTS if 0 <= budget <= BUDGETS[effort]), "max")
 
 
 def highest_within(ceiling: Effort, profile: Profile) -> Effort | None:

@@ -19,10 +19,12 @@ class Reply(ABC):
 
     translated: ClassVar[bool] = False
 
-    def __init__(self, profile: Profile, *, reassemble: bool, limit: int | None) -> None:
+    def __init__(
+        self, profile: Profile, *, reassemble: bool, limit: int | None, choices: int = 1
+    ) -> None:
         self.profile = profile
         self.reassemble = reassemble
-        self.limit = limit
+        self.limit = limit and limit * choices
         self.id: str | None = None
         self.has_reasoning = False
         self.has_answer = False  # visible text or a tool call
@@ -32,11 +34,19 @@ class Reply(ABC):
         self.usage = Usage()
         self.backend_ms: dict[str, float] = {}
         self.text_size = 0
-        self.texts: list[str] | None = None  # a list collects the text, for whoever checks it
+        # A dictionary collects the text for whoever checks it, by the choice or call that it is in.
+        self.texts: dict[object, list[str]] | None = None
+        self._channel: object = 0
         self.frames: list[bytes] = []
         # Held back so that the timing comment can go before it.
         self.last_frame = b""
-        self._meter = None if limit is None else OutputMeter(limit)
+        self.ignored_limit = False
+        self._choices = choices
+        self._meter = None if limit is None else OutputMeter(limit * choices)
+        self._answer_meter: OutputMeter | None = None
+
+    def limit_answer(self, tokens: int) -> None:
+        self._answer_meter = OutputMeter(tokens * self._choices)
 
     @property
     def has_begun(self) -> bool:
@@ -62,7 +72,7 @@ class Reply(ABC):
 
     def read_document(self, data: bytes) -> None:
         """Take a whole JSON reply, from a backend that did not stream, as if it had."""
-        self._meter = None  # the wait is over, so cutting would save nothing
+        self._meter = self._answer_meter = None  # the wait is over, so cutting would save nothing
         try:
             document = decode(data)
             if document.get("error"):
@@ -84,6 +94,11 @@ class Reply(ABC):
         return frames
 
     def _saw_answer(self, text: str) -> None:
+        if self._answer_meter:
+            if not self.has_answer and text.lstrip().startswith("<think"):
+                self._answer_meter = None  # the server does not set its reasoning apart
+            elif self._answer_meter.overran(text):
+                self.was_cut_off = True
         self.has_answer = True
         self._saw(text)
 
@@ -94,9 +109,9 @@ class Reply(ABC):
     def _saw(self, text: str) -> None:
         self.text_size += len(text)
         if self.texts is not None:
-            self.texts.append(text)
+            self.texts.setdefault(self._channel, []).append(text)
         if self._meter and self._meter.overran(text):
-            self.was_cut_off = True
+            self.was_cut_off = self.ignored_limit = True
 
     def _end_of_stream(self, *, announced: bool) -> None:
         """The stream is over without a final event. `announced` means that it said `[DONE]`."""

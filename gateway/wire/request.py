@@ -24,7 +24,10 @@ LIMIT_FIELDS = (
     "n_predict",
 )
 _UNLIMITED = -1
-_POLICED_FIELDS = frozenset({"model", "messages", "input", "prompt", "stream", *LIMIT_FIELDS})
+_POLICED_FIELDS = frozenset(
+    """model messages input prompt system instructions stream reasoning reasoning_effort thinking
+    role content text output""".split()
+).union(LIMIT_FIELDS)
 _TYPE_NAMES = {str: "a string", bool: "true or false", list: "an array", dict: "an object"}
 
 
@@ -39,6 +42,14 @@ def expect_objects(value: Any, param: str) -> None:
     for index, entry in enumerate(value or ()):
         if type(entry) is not dict:
             raise bad_field(f"{param}[{index}]", "must be an object")
+        _check_spelling(entry)
+
+
+def _check_spelling(fields: Json) -> None:
+    """Servers written in Go read `Content` as `content`, which would slip past the policy."""
+    for name in fields:
+        if name not in _POLICED_FIELDS and name.casefold() in _POLICED_FIELDS:
+            raise bad_field(name, f"must be written as '{name.casefold()}'")
 
 
 def expect_whole_number(value: Any, param: str, minimum: int) -> None:
@@ -76,10 +87,7 @@ class Request:
 
     def validate(self) -> None:
         """Check what the gateway itself reads. Everything else is the backend's to judge."""
-        for name in self.body:
-            # Servers written in Go read `Model` as `model`, which would slip past the policy.
-            if name not in _POLICED_FIELDS and name.casefold() in _POLICED_FIELDS:
-                raise bad_field(name, f"must be written as '{name.casefold()}'")
+        _check_spelling(self.body)
         model = self.body.get("model")
         expect(model, "model", str)
         if model is not None and not (0 < len(model) <= 256 and model.isprintable()):
@@ -127,7 +135,9 @@ class Generation(Request, ABC):
         if tokens is not None:
             self.body[field] = tokens
             floor = self.body.get("min_tokens")
-            if type(floor) is int and floor > tokens:  # vLLM refuses a floor above the limit
+            if (
+                isinstance(floor, int | float) and floor > tokens
+            ):  # vLLM refuses a floor above the limit
                 self.body["min_tokens"] = tokens
 
     def should_stream(self, profile: Profile) -> bool:

@@ -24,6 +24,7 @@ def surely_within(request: Conversation, tokens: int) -> bool:
     """Whether the prompt fits, with a margin for a small model's poorer tokenizer."""
     texts = [turn.text for turn in request.turns()]
     tokens -= TOKENS_PER_TURN * len(texts) + TOKENS_PER_IMAGE * request.image_count()
+    texts += filter(None, map(request.calls_in, request.items))
     if request.tools:
         texts.append(encode(request.tools).decode())
     characters = sum(map(len, texts))

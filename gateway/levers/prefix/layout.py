@@ -4,21 +4,32 @@ import re
 from functools import cached_property
 
 _LONGEST_BLOCK = 12
+_LOOKED_AT = 300  # characters of a line, for its structure
 
-_FENCE = re.compile(r"\s*(`{3,}|~{3,}|\"\"\"|''')")
-_EXAMPLE_WORDS = r"examples?|samples?|templates?|formats?|e\.g\.|for instance|like this|few.shot"
-_EXAMPLE = re.compile(rf"\b(?:{_EXAMPLE_WORDS})(?!\w)", re.IGNORECASE)
-_QUOTING_TAG = re.compile(
-    r"\s*<(\w*(?:example|sample|template|format|code|pre|table|document|quote|output)\w*)[ >]", re.I
+_FENCE = re.compile(r"\s*+(`{3,}|~{3,}|\"\"\"|''')")
+_EXAMPLE = re.compile(
+    r"\b(?:examples?|samples?|e\.g\.|for instance|like this|few.shot)(?!\w)", re.I
 )
-_HEADING = re.compile(r"\s*(#{1,6}) ")
-_INTRODUCES = re.compile(r"\s*(?:#{1,6} .*|<[\w -]+>|\[[\w ]+\]|.*:[\s*_]*)$")
-_LIST_ITEM = re.compile(r"\s*[-*+\u2022] ")
+_SHOWS_A_FORM = re.compile(r"\b(?:formats?|templates?)\b.*:[\s*_]*$", re.IGNORECASE)
+_TAG = re.compile(r"\s*+<([A-Za-z][\w-]*)(?: [^<>]*)?(?<!/)>")
+# Any other tag may hold someone else's words: an e-mail, a search result, a transcript.
+_OWN_WORDS_TAG = re.compile(
+    r"(?:system|instruction|rule|guideline|prompt|persona|role|identity|task|env|meta|runtime"
+    r"|session|settings|current|date|time|(?:user|customer|account)(?:_?(?:info|profile|context))?$)",
+    re.IGNORECASE,
+)
+_FIELD = re.compile(r"[\W_]*+\w[\w '/()-]{0,40}[*_]*[:=>]")
+_HEADING = re.compile(r"\s*+(#{1,6}) ")
+_INTRODUCES = re.compile(r"\s*+(?:#{1,6} .*|<[\w -]+>|\[[\w ]+\]|.*:[\s*_]*)$")
+_LIST_ITEM = re.compile(r"\s*+[-*+\u2022] ")
 # A table row, a quotation, a numbered step, a line of data or code, or half of a sentence.
-_PART_OF_SOMETHING = re.compile(r"\s*(?:[|>{}\"']|\d+[.)] )|.*(?:\|.*\||\S\t|[,;:{(\[\\]\s*$)")
+_PART_OF_SOMETHING = re.compile(r"\s*+(?:[|>{}\"']|\d+[.)] |.*(?:\S\t|[,;:{(\[\\]\s*$))")
 _POINTS_ELSEWHERE = re.compile(r"\b(?:above|below|following|as follows|aforementioned)\b", re.I)
 _POINTS_BACK = re.compile(
-    r"\s*(?:it|he|she|they|his|her|their|that|otherwise|then|therefore|if so|if not)\b", re.I
+    r"\s*+(?:it(?!(?: is|'s) (?:\w+ )?(?:important|essential|vital|crucial|critical|your|now))"
+    r"|he|she|they|his|her|their|that|otherwise|then|therefore|if so|if not"
+    r"|use (?:it|this|that))\b",
+    re.IGNORECASE,
 )
 
 
@@ -26,69 +37,84 @@ def refers_back(text: str) -> bool:
     return _POINTS_BACK.match(text) is not None
 
 
+def stands_alone(text: str) -> bool:
+    """Whether a line or sentence, judged by its own words, is complete."""
+    return not (
+        _PART_OF_SOMETHING.match(text) or _POINTS_ELSEWHERE.search(text) or _EXAMPLE.search(text)
+    )
+
+
+def is_field(line: str) -> bool:
+    return _FIELD.match(line) is not None
+
+
 class Layout:
     """The structure around each line of a prompt, worked out only when it is asked for."""
 
-    def __init__(self, lines: list[str], horizon: int) -> None:
+    def __init__(self, lines: list[str]) -> None:
         self._lines = lines
-        self._horizon = horizon
 
     def is_quoted(self, at: int) -> bool:
-        """Whether the line is inside a code block, an example or a quoted document."""
+        """Whether the line is inside a code block, an example or quoted material."""
         return at > 0 and at in self._quoted
+
+    def is_introduced(self, at: int) -> bool:
+        """Whether the line is what an earlier one announces, alone or as part of a list."""
+        lines = self._lines
+        before = (
+            n for n in range(at - 1, -1, -1) if lines[n].strip() and not _LIST_ITEM.match(lines[n])
+        )
+        return _INTRODUCES.match(self._line(next(before, at))) is not None
 
     def movable_range(self, at: int, *, explains_itself: bool) -> range | None:
         """The lines that must move together with this one, or None if it has to stay.
 
         `Name: Ada` under `Billing contact:` means nothing by itself, so the block moves whole.
         """
-        lines = self._lines
-        line = lines[at]
-        if self.is_quoted(at) or _PART_OF_SOMETHING.match(line) or _POINTS_ELSEWHERE.search(line):
+        line, before, after = self._line(at), self._line(at - 1), self._line(at + 1)
+        is_table_row = "|" in line and ("|" in before or "|" in after)
+        if is_table_row or self.is_quoted(at) or not stands_alone(line):
             return None
-        if _EXAMPLE.search(line) or self._is_continued(at) or self._continues(at):
+        if self._is_continued(line, after) or _wraps(before, line):
             return None
-        if explains_itself and not line.startswith(("    ", "\t")):
+        nested = line.startswith(("    ", "\t")) and not self._all_indented
+        if explains_itself and not nested:
             return range(at, at + 1)
         block = self._paragraph(at)
-        introduced = block.start < at and _INTRODUCES.match(lines[block.start])
+        introduced = block.start < at and _INTRODUCES.match(self._line(block.start))
         if introduced and not explains_itself and len(block) <= _LONGEST_BLOCK:
             return block if self._is_whole(block) else None
-        nested = line.startswith(("    ", "\t")) and not self._all_indented
-        listed = _LIST_ITEM.match(line) and self._has_introduction(at)
-        if (nested and not (explains_itself and introduced)) or (listed and not explains_itself):
-            return None
-        return range(at, at + 1)
+        if explains_itself:
+            return range(at, at + 1) if introduced else None
+        is_listed = _LIST_ITEM.match(line) and self.is_introduced(at)
+        return None if nested or is_listed else range(at, at + 1)
 
-    def _is_continued(self, at: int) -> bool:
-        line, following = self._lines[at], "".join(self._lines[at + 1 : at + 2])
-        if not following.strip():
+    def _line(self, at: int) -> str:
+        return self._lines[at][:_LOOKED_AT] if 0 <= at < len(self._lines) else ""
+
+    def _is_continued(self, line: str, after: str) -> bool:
+        if not after.strip():
             return False
-        return (
-            _indent(following) > _indent(line) or refers_back(following) or _wraps(line, following)
+        goes_deeper = _indent(after) > _indent(line) and not (
+            _indent(line) == 0 and self._all_indented
         )
-
-    def _continues(self, at: int) -> bool:
-        return at > 0 and _wraps(self._lines[at - 1], self._lines[at])
-
-    def _has_introduction(self, at: int) -> bool:
-        while at > 0 and _LIST_ITEM.match(self._lines[at]):
-            at -= 1
-        return _INTRODUCES.match(self._lines[at]) is not None
+        return goes_deeper or refers_back(after) or _wraps(line, after)
 
     def _is_whole(self, block: range) -> bool:
         """Whether a block is self-contained: it closes its tag, or ends its heading's section."""
-        first = self._lines[block.start].strip()
+        first = self._line(block.start).strip()
         if first.startswith("<"):
-            return self._lines[block[-1]].strip().startswith("</")
-        following = next((line for line in self._lines[block.stop :][:3] if line.strip()), None)
+            return self._line(block[-1]).strip().startswith("</")
+        following = next(
+            filter(str.strip, map(self._line, range(block.stop, block.stop + 3))), None
+        )
         return not first.startswith("#") or following is None or bool(_HEADING.match(following))
 
     def _paragraph(self, at: int) -> range:
-        lines, start, stop = self._lines, at, at + 1
-        while start > 0 and at - start <= _LONGEST_BLOCK and lines[start - 1].strip():
+        start, stop = at, at + 1
+        while at - start <= _LONGEST_BLOCK and self._line(start - 1).strip():
             start -= 1
-        while stop < len(lines) and stop - at <= _LONGEST_BLOCK and lines[stop].strip():
+        while stop - at <= _LONGEST_BLOCK and self._line(stop).strip():
             stop += 1
         return range(start, stop)
 
@@ -102,30 +128,44 @@ class Layout:
         quoted = set()
         closer: re.Pattern[str] | None = None
         has_text = False
-        for at, line in enumerate(self._lines[: self._horizon]):
-            if closer:
-                if line.strip() or has_text:
-                    has_text = True
-                    if ends := closer.search(line):
-                        closer = None
-                        if _HEADING.match(line) and ends.start() == 0:
-                            closer, has_text = _closer_for(line), False
-                quoted.add(at)
-            else:
-                closer, has_text = _closer_for(line), False
+        for at, line in enumerate(self._lines):
+            if closer is None:
+                closer, has_text = self._closer_for(at), False
+                continue
+            quoted.add(at)
+            has_text = has_text or bool(line.strip())
+            if has_text and closer.search(line):
+                closer, has_text = self._closer_for(at) if _HEADING.match(line) else None, False
         return quoted
 
+    def _closer_for(self, at: int) -> re.Pattern[str] | None:
+        """If the line opens quoted material, what ends it."""
+        line = self._line(at)
+        if fence := _FENCE.match(line):
+            return None if line.count(fence[1]) > 1 else re.compile(re.escape(fence[1]))
+        if tag := _TAG.match(line):
+            end = f"</{tag[1]}>"
+            is_own = _OWN_WORDS_TAG.match(tag[1]) and not re.search("example|sample", tag[1], re.I)
+            return (
+                None
+                if is_own or end in self._lines[at] or self._holds_fields(at, end)
+                else re.compile(end)
+            )
+        if not line.rstrip(" \r*_").endswith((":", "]")) and "#" not in line[:8]:
+            return None
+        if not (_INTRODUCES.match(line) and (_EXAMPLE.search(line) or _SHOWS_A_FORM.search(line))):
+            return None
+        heading = _HEADING.match(line)
+        return re.compile(rf"^\s*+#{{1,{len(heading[1])}}} " if heading else r"^\s*+$")
 
-def _closer_for(line: str) -> re.Pattern[str] | None:
-    """If the line opens quoted material, what ends it."""
-    if fence := _FENCE.match(line):
-        return None if line.count(fence[1]) > 1 else re.compile(re.escape(fence[1]))
-    if tag := _QUOTING_TAG.match(line):
-        return None if f"</{tag[1]}>" in line else re.compile(f"</{tag[1]}>")
-    if not (_INTRODUCES.match(line) and _EXAMPLE.search(line)):
-        return None
-    heading = _HEADING.match(line)
-    return re.compile(rf"^\s*#{{1,{len(heading[1])}}} " if heading else r"^\s*$")
+    def _holds_fields(self, at: int, end: str) -> bool:
+        """`<context>` is used for a few facts about the request as well as for search results."""
+        inside = [self._line(n).strip() for n in range(at + 1, at + _LONGEST_BLOCK)]
+        return (
+            end == "</context>"
+            and end in inside
+            and all(map(is_field, inside[: inside.index(end)]))
+        )
 
 
 def _indent(line: str) -> int:
@@ -134,7 +174,5 @@ def _indent(line: str) -> int:
 
 def _wraps(line: str, following: str) -> bool:
     """Whether one sentence runs over both lines."""
-    words = following.split(maxsplit=1)
-    is_label = bool(words) and any(sign in words[0] for sign in ":=_")
     unfinished = len(line) > 50 and line.rstrip()[-1:] not in ".!?:>"
-    return unfinished and following.lstrip()[:1].islower() and not is_label
+    return unfinished and following.lstrip()[:1].islower() and not is_field(following)

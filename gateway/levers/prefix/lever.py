@@ -27,7 +27,7 @@ class PrefixLever:
             if changed:
                 tag, done = "sorted", ["tools were put in their stable order"]
 
-        late = self._takes_late_system(plan.model) and request.api != "messages"
+        late = self._takes_late_system(plan.model) and request.can_take_late_system
         split = self._take_out_volatile(plan, options, late=late)
         markers = 0
         if options.markers and plan.model.profile.cache_markers:

@@ -7,6 +7,7 @@ from typing import Any
 from gateway.levers.plan import Plan
 from gateway.wire.conversation import Conversation
 from gateway.wire.jsoncodec import Json, encode
+from gateway.wire.request import Request
 from gateway.wire.tokens import estimate_tokens
 
 # The field, its value, and how many a request may hold. OpenAI keeps its fourth for itself.
@@ -15,6 +16,7 @@ _STYLES: dict[str, tuple[str, Json, int]] = {
     "openai": ("prompt_cache_breakpoint", {"mode": "explicit"}, 3),
 }
 _MARKABLE = ("text", "input_text", "image", "document", "tool_use", "tool_result")  # never thinking
+_OURS = "gateway-team-"
 _MOST_CHARS_PER_TOKEN = 8
 
 
@@ -28,7 +30,8 @@ def place_markers(plan: Plan[Conversation], history_end: int | None) -> int:
     if automatic := request.body.get(field):  # which stands for a marker on the last block
         theirs.append(automatic)
         history_end = None
-    if any(isinstance(other, dict) and other.get("ttl") == "1h" for other in theirs):
+    later = [*_markers_in(request.items[request.opening_length() :], field), automatic]
+    if any(isinstance(other, dict) and other.get("ttl") == "1h" for other in later):
         # A short-lived marker may not come before a long-lived one.
         marker, history_end = {**marker, "ttl": "1h"}, None
     placed, room = 0, most - len(theirs)
@@ -49,16 +52,21 @@ def name_cache(plan: Plan[Conversation]) -> str | None:
     field, body = plan.model.profile.cache_key_field, plan.request.body
     if field is None or plan.request.api == "messages":
         return None
-    if field == "cache_salt":  # a boundary, so a client must not be able to name another team's
+    if body.get(field) is None or field == "cache_salt":
         body[field] = _cache_name(plan.team, str(body.get(field) or "")[:256])
-    elif body.get(field) is None:
-        body[field] = _cache_name(plan.team, "")
     return field
+
+
+def guard_salt(plan: Plan[Request]) -> None:
+    """A salt is a boundary between teams, so under no rule may a client send one of ours."""
+    salt = plan.request.body.get("cache_salt")
+    if isinstance(salt, str) and salt.startswith(_OURS):
+        plan.request.body["cache_salt"] = _cache_name(plan.team, salt[:256])
 
 
 @lru_cache(maxsize=4096)
 def _cache_name(team: str, salt: str) -> str:
-    return "team-" + hashlib.sha256(encode([team, salt])).hexdigest()[:32]
+    return _OURS + hashlib.sha256(encode([team, salt])).hexdigest()[:32]
 
 
 def _reaches(texts: list[str], tokens: int) -> bool:

@@ -20,7 +20,7 @@ _MAX_ANCHORS = 8192  # some 1,400 families of a few KB each; one of 600 lines co
 _MAX_PER_FAMILY = 1024
 _MAX_FRAMES_PER_ANCHOR = 64
 
-_LABEL = re.compile(r"[\W_]*([^\W\d][\w '/()-]{0,40}?)[*_]*(?::| ?=|>)[*_ ]*[^\s/*_]")
+_LABEL = re.compile(r"[\W_]*+([^\W\d][\w '/()-]{0,40}?)[*_]*(?::| ?=|>)[*_ ]*[^\s/*_]")
 _NUMBER = re.compile(r"\d+")
 
 
@@ -45,6 +45,7 @@ def _digest(*parts: str) -> str:
 @dataclass(slots=True)
 class Family:
     anchors: list[str]
+    first_lines: frozenset[int]  # of the prompt that began the family
     generation: int = -1  # of the memory, when `varying` was last read from it
     varying: frozenset[str] = frozenset()
     still: set[int] = field(default_factory=set)  # lines that need no second look
@@ -77,20 +78,17 @@ class LineMemory:
             if family := self._families.get((team, hash(anchor), options)):
                 break
         else:
-            family = Family([_digest(team, anchor) for anchor in anchors])
+            family = Family(
+                [_digest(team, anchor) for anchor in anchors], frozenset(map(hash, lines))
+            )
             for anchor in anchors:
                 self._families.put((team, hash(anchor), options), family, 1 + len(lines) // 100)
         if family.generation != self._generation:
             self._refresh(family)
         return family
 
-    def varies(
-        self, family: Family, frame: str, line: str, lines: list[str], dialogue: Dialogue
-    ) -> bool:
+    def varies(self, family: Family, frame: str, line: str, dialogue: Dialogue) -> bool:
         """Note this value of a line, and say whether the line should move."""
-        if not _is_alone(frame, line, lines):
-            family.settle(line)
-            return False
         seen = family.values.get(hash(frame), ())
         if not (family.varying and _digest(frame) in family.varying):
             # A sentence is likelier than a label to have been edited once, so it needs more proof.
@@ -125,10 +123,3 @@ class LineMemory:
         if varying != family.varying:
             family.varying = varying
             family.still.clear()
-
-
-def _is_alone(frame: str, line: str, lines: list[str]) -> bool:
-    """Several lines with one frame are a list or a transcript, where order matters."""
-    opening = _NUMBER.split(line[: len(frame)], maxsplit=1)[0]
-    alike = (other for other in lines if other.startswith(opening) and frame_of(other) == frame)
-    return len(list(islice(alike, 2))) == 1

@@ -5,6 +5,7 @@ A date alone proves nothing: "founded on 4 March 2019" never changes. It takes a
 """
 
 import re
+from typing import Literal
 
 _MONTH = (
     r"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
@@ -34,24 +35,28 @@ _NOW = (
     r"(?:date ?(?:and|&|/) ?time|date[ _-]?time|timestamp|date|time|day)(?:[ _]utc)?"
     r"|timestamp|heute|hoy|aujourd['\u2019]hui)"
 )
-_PER_REQUEST = (
-    r"\b(?:request|req|trace|span|correlation|session|conversation|thread|run|call|message|turn)"
-)
-_VOLATILE = re.compile(
+_COUNTED = r"\b(?:request|req|trace|span|correlation|session|conversation|thread|run|turn|nonce)"
+_STAMP = rf"(?:{_FULL_TIMESTAMP}|{_UUID})(?: ?[a-z]{{1,4}})?(?: ?[+-][\d:]+| \d{{4}})?\W*$"
+_NAMED = re.compile(
     rf"{_NOW}{_LEADS_TO}{_MOMENT}"
-    rf"|{_PER_REQUEST}[ _-]?(?:uu)?id(?: is)?[\W_]{{1,5}}[\w.-]*\d"
-    rf"|^[\W_]*(?:{_PER_REQUEST}|nonce)(?:[ _](?:number|no|count|counter))?[\W_]{{1,5}}"
+    rf"|(?:{_COUNTED}|\bcall|\bmessage)[ _-]?(?:uu)?id(?: is)?[\W_]{{1,5}}[\w.-]*\d"
+    rf"|^[\W_]*+{_COUNTED}(?:[ _](?:number|no|count|counter))?[*_]* ?[:=#][\W_]{{0,4}}"
     rf"(?:{_UUID}|[\w-]*\d[\w-]*(?: of \d+)?)\W*$"
-    rf"|^[\W_]*(?:(?:date|time|date[ /]?time|clock|generated(?: at| on)?)[\W_]{{1,5}})?"
-    rf"(?:{_FULL_TIMESTAMP}|{_UUID})(?: ?[a-z]{{1,4}})?(?: ?[+-][\d:]+| \d{{4}})?\W*$"
+    rf"|^[\W_]*+(?:date|time|date[ /]?time|clock|generated(?: at| on)?)[\W_]{{1,5}}{_STAMP}"
 )
 # These labels also head a meeting or a letter, so they count only at the very top.
-_VOLATILE_AT_TOP = re.compile(rf"[\W_]*(?:(?:date|time|clock){_LEADS_TO}{_MOMENT}|{_MOMENT}\W*$)")
+_NAMED_AT_TOP = re.compile(rf"[\W_]*+(?:date|time|clock){_LEADS_TO}{_MOMENT}")
+_BARE = re.compile(rf"[\W_]*+{_STAMP}")
+_BARE_AT_TOP = re.compile(rf"[\W_]*+{_MOMENT}\W*$")
+_SUPPOSES = re.compile(r"\b(?:if|when|whenever|unless|until|once|suppose)\b[^.]*\d")
 _DIGIT = re.compile(r"\d")
 
 
-def is_known_volatile(text: str, *, at_top: bool) -> bool:
+def shape_of(text: str, *, at_top: bool) -> Literal["named", "bare"] | None:
+    """`named` says what it is. `bare` is a timestamp or id alone, which its place may explain."""
     if not _DIGIT.search(text):
-        return False
+        return None
     lowered = text.lower()
-    return bool(_VOLATILE.search(lowered) or (at_top and _VOLATILE_AT_TOP.match(lowered)))
+    if _NAMED.search(lowered) or (at_top and _NAMED_AT_TOP.match(lowered)):
+        return None if _SUPPOSES.search(lowered) else "named"
+    return "bare" if _BARE.match(lowered) or (at_top and _BARE_AT_TOP.match(lowered)) else None

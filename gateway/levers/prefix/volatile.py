@@ -1,18 +1,21 @@
 """Finding the parts of a system prompt that change, by their shape or from experience."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from gateway.levers.prefix.layout import Layout, refers_back
+from gateway.levers.prefix.layout import Layout, is_field, refers_back, stands_alone
 from gateway.levers.prefix.memory import Dialogue, Family, LineMemory, frame_of
-from gateway.levers.prefix.shapes import is_known_volatile
+from gateway.levers.prefix.shapes import shape_of
 from gateway.policy.levers import Prefix
 
 # A change beyond this line leaves thousands of tokens cached before it, and looking costs time.
 _HORIZON = 600
 _LONGEST_LINE = 240
+_LONGEST_STAMP = 60
 _LONGEST_SEARCH = 2000
-_SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\b[A-Z][a-z]\.)(?<!\b[A-Z][a-z]{2}\.) +(?=[A-Z])")
+_SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\b[A-Z][a-z]\.)(?<!\bMrs\.) +(?=[A-Z])")
 
 
 @dataclass(slots=True)
@@ -41,7 +44,7 @@ def split_volatile(
         return None
     finder = _Finder(lines, options, memory, family, dialogue)
     for at in unsettled:
-        finder.examine(at)
+        finder.examine(at, among_many=len(unsettled) > 4)
     return finder.split(pieces)
 
 
@@ -60,22 +63,31 @@ class _Finder:
         self._memory = memory
         self._family = family
         self._dialogue = dialogue
-        self._layout = Layout(lines, _HORIZON)
+        self._layout = Layout(self._head)
         self._moved: dict[int, str] = {}
         self._remainders: dict[int, str] = {}  # of paragraphs that lost only a sentence
 
-    def examine(self, at: int) -> None:
+    def examine(self, at: int, *, among_many: bool) -> None:
         line = self._lines[at]
         if not line.strip() or self._is_kept(line):
             self._family.settle(line)
         elif any(re.search(pattern, line[:_LONGEST_SEARCH]) for pattern in self._options.volatile):
             self._moved[at] = line
         elif len(line) > _LONGEST_LINE:
-            self._examine_paragraph(at, line)
-        elif is_known_volatile(line, at_top=at < 2):
-            self._move(at, explains_itself=True)
-        elif self._dialogue is not None and (frame := frame_of(line)):
-            if self._memory.varies(self._family, frame, line, self._head, self._dialogue):
+            if not self._move_sentence(at, line):
+                self._family.settle(line)
+        elif (shape := shape_of(line, at_top=at < 2)) == "named":
+            if not (". " in line and self._move_sentence(at, line)):
+                self._move(at, explains_itself=True)
+        elif shape == "bare":
+            if self._bare_lines == 1 and not self._layout.is_introduced(at):
+                self._move(at, explains_itself=True)
+        elif (
+            self._dialogue and (frame := frame_of(line)) and self._is_alone(frame, line, among_many)
+        ):
+            if self._memory.varies(self._family, frame, line, self._dialogue) and not self._runs_on(
+                at
+            ):
                 self._move(at, explains_itself=False)
         else:
             self._family.settle(line)
@@ -108,15 +120,47 @@ class _Finder:
         if not any(self._is_kept(self._lines[other]) for other in together):
             self._moved |= {other: self._lines[other] for other in together}
 
-    def _examine_paragraph(self, at: int, line: str) -> None:
-        """In a paragraph on one line, only the sentence with the clock in it moves."""
+    def _move_sentence(self, at: int, line: str) -> bool:
+        """Take only the sentence with the clock in it, unless the next one leans on it."""
         *sentences, _ = _SENTENCE_END.split(line[:_LONGEST_SEARCH] + " A")
         for sentence in sentences:
-            if len(sentence) <= _LONGEST_LINE and is_known_volatile(sentence, at_top=False):
+            if len(sentence) <= _LONGEST_LINE and shape_of(sentence, at_top=False) == "named":
                 before, _, after = line.partition(sentence)
-                alone = Layout([sentence], 1).movable_range(0, explains_itself=True)
-                if alone and not (self._layout.is_quoted(at) or refers_back(after)):
-                    self._moved[at] = sentence
-                    self._remainders[at] = before + after.lstrip(" ")
-                return
-        self._family.settle(line)
+                is_all = not (before + after).strip()
+                if is_all or refers_back(after) or self._layout.is_quoted(at):
+                    return False
+                if not (stands_alone(sentence) and stands_alone(before or sentence)):
+                    return False
+                self._moved[at] = sentence
+                self._remainders[at] = (before + after.lstrip(" ")).rstrip(" ")
+                return True
+        return False
+
+    def _runs_on(self, at: int) -> bool:
+        """A value that spans lines, such as a retrieved passage, must not lose its first line."""
+        neighbours = self._head[at + 1 : at + 2]
+        if not is_field(self._head[at]):
+            neighbours += self._head[max(at - 1, 0) : at]
+        return any(
+            hash(line) not in self._family.first_lines
+            and line.strip()
+            and not (is_field(line) or shape_of(line[:_LONGEST_LINE], at_top=False))
+            for line in neighbours
+        )
+
+    def _is_alone(self, frame: str, line: str, among_many: bool) -> bool:
+        """Several lines with one frame are a list or a transcript, where order matters."""
+        if among_many:
+            return self._frames[frame] == 1
+        opening = re.split(r"\d", line[: len(frame)], maxsplit=1)[0]
+        alike = (other[:_LONGEST_LINE] for other in self._head if other.startswith(opening))
+        return sum(frame_of(other) == frame for other in alike) == 1
+
+    @cached_property
+    def _frames(self) -> Counter[str | None]:
+        return Counter(frame_of(line[:_LONGEST_LINE]) for line in self._head)
+
+    @cached_property
+    def _bare_lines(self) -> int:
+        short = (line for line in self._head if len(line) <= _LONGEST_STAMP)
+        return sum(shape_of(line, at_top=True) == "bare" for line in short)

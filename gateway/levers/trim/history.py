@@ -12,7 +12,7 @@ def droppable_groups(request: Conversation) -> list[list[int]]:
     calls with their results. System messages, the question and the latest round always stay.
     """
     items, question = request.items, request.question_index()
-    if question is None:
+    if question is None or request.continues_stored_state:  # its calls are at the backend
         return []
     roles = [request.role_of(item) for item in items]
     groups: list[list[int]] = []

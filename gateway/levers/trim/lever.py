@@ -13,7 +13,8 @@ from gateway.levers.trim.selection import select
 from gateway.policy.levers import Trim
 from gateway.settings import MB
 from gateway.wire import reasoning
-from gateway.wire.conversation import Conversation, texts_in, with_texts
+from gateway.wire.content import texts_in, with_texts
+from gateway.wire.conversation import Conversation
 from gateway.wire.jsoncodec import encode
 from gateway.wire.tokens import TOKENS_PER_IMAGE, TOKENS_PER_TURN, estimate_tokens
 

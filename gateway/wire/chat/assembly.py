@@ -44,7 +44,7 @@ class ChatAssembly:
         for choice in chunk.get("choices") or ():
             whole = self._choices.setdefault(choice.get("index") or 0, {})
             for key, value in choice.items():
-                if key in ("delta", "logprobs", "text"):
+                if key in ("delta", "logprobs", "text", "token_ids"):
                     _merge(whole, {"message" if key == "delta" else key: value})
                 elif value or whole.get(key) is None:
                     whole[key] = value
@@ -70,7 +70,9 @@ class ChatAssembly:
 def _merge(whole: Json, piece: Json) -> None:
     for key, value in piece.items():
         held = whole.get(key)
-        if isinstance(value, str):
+        if key == "content" and value is not None and _is_mixed(held, value):
+            whole[key] = _as_parts(held) + _as_parts(value)
+        elif isinstance(value, str):
             if not isinstance(held, _Fragments):
                 whole[key] = _Fragments([value] if value else [])
             elif value and (key in _TEXT_FIELDS or held != [value]):
@@ -92,6 +94,18 @@ def _merge(whole: Json, piece: Json) -> None:
             held += value
         elif value is not None or held is None:
             whole[key] = value
+
+
+def _is_mixed(held: Any, value: Any) -> bool:
+    """Some servers stream content as text in one chunk and as a list of parts in another."""
+    return held is not None and isinstance(held, _Fragments) != isinstance(value, str)
+
+
+def _as_parts(content: Any) -> list[Any]:
+    if type(content) is list:
+        return content
+    text = "".join(content)
+    return [{"type": "text", "text": text}] if text else []
 
 
 def _joined(value: Any, key: str = "") -> Any:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from gateway.policy.profiles import Profile
 from gateway.wire.chat.assembly import ChatAssembly
 from gateway.wire.chat.tool_calls import ToolCallTracker
-from gateway.wire.conversation import text_of
+from gateway.wire.content import text_of
 from gateway.wire.jsoncodec import Json, encode
 from gateway.wire.paths import get_path
 from gateway.wire.reply import Reply
@@ -13,6 +13,7 @@ from gateway.wire.sse import frame
 from gateway.wire.usage import chat_usage, with_reasoning_counted
 
 _DONE = frame(b"[DONE]")
+_OTHER_ANSWERS = ("refusal", "function_call.arguments", "audio.transcript")
 _IDENTITY_FIELDS = ("id", "object", "created", "model")
 
 
@@ -28,8 +29,7 @@ class ChatReply(Reply):
         choices: int = 1,
         wants_usage: bool = False,
     ) -> None:
-        super().__init__(profile, reassemble=reassemble, limit=limit and limit * choices)
-        self._expected_choices = choices
+        super().__init__(profile, reassemble=reassemble, limit=limit, choices=choices)
         self._wants_usage = wants_usage
         self._assembly = ChatAssembly(self._object) if reassemble else None
         self._finished: dict[int, bool] = {}
@@ -44,7 +44,7 @@ class ChatReply(Reply):
         self._latest = event
         choices = event.get("choices") or ()
         for choice in choices:
-            index = choice.get("index") or 0
+            index = self._channel = choice.get("index") or 0
             if self._read_choice(choice):
                 data = None
             if not choice.get("finish_reason"):
@@ -76,13 +76,12 @@ class ChatReply(Reply):
                 self._saw_reasoning(thought if type(thought) is str else "")
                 break  # some servers send the same text under two names
         if delta.get("refusal") or delta.get("audio") or delta.get("function_call"):
-            self._saw_answer(
-                delta.get("refusal") or get_path(delta, "function_call.arguments") or ""
-            )
+            self._saw_answer(text_of([get_path(delta, path) for path in _OTHER_ANSWERS]))
         repaired = False
         for fragment in delta.get("tool_calls") or ():
             tracker = self._tool_calls.setdefault(choice.get("index") or 0, ToolCallTracker())
             repaired |= tracker.repair(fragment)
+            self._channel = (choice.get("index"), fragment["index"])
             self._saw_answer(text_of(get_path(fragment, "function.arguments")))
         return repaired
 
@@ -111,9 +110,7 @@ class ChatReply(Reply):
         return chunk["usage"] is not reported
 
     def _end_of_stream(self, *, announced: bool) -> None:
-        all_finished = sum(self._finished.values()) >= max(
-            self._expected_choices, len(self._finished)
-        )
+        all_finished = sum(self._finished.values()) >= max(self._choices, len(self._finished))
         if not (all_finished or (announced and self._finished)):
             super()._end_of_stream(announced=announced)
         self.ended = True

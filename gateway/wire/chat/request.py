@@ -26,6 +26,10 @@ class ChatRequest(ChoicesRequest, Conversation):
     path = "/chat/completions"
     standard_fields = frozenset(_FIELDS.split())
 
+    @property
+    def has_side_effects(self) -> bool:
+        return self.body.get("web_search_options") is not None or super().has_side_effects
+
     def validate(self) -> None:
         self._validate_messages()
         super().validate()

@@ -68,9 +68,9 @@ class MessagesReply(Reply):
     def _cut_off(self) -> None:
         for index in sorted(self._open_blocks):
             self._accept({"type": "content_block_stop", "index": index}, None)
-        # The SDK requires a count. The limit is all that is known to have been produced.
+        # The SDK requires a count, and the backend's never came.
         ending = {"stop_reason": "max_tokens", "stop_sequence": None}
-        usage = {"output_tokens": self.limit}
+        usage = {"output_tokens": self.text_size // 4}
         self._accept({"type": "message_delta", "delta": ending, "usage": usage}, None)
         self._accept({"type": "message_stop"}, None)
         self.usage = Usage(input=self.usage.input, cached=self.usage.cached)

@@ -26,6 +26,10 @@ class MessagesRequest(Conversation):
     standard_fields = frozenset(_FIELDS.split())
     envelope = staticmethod(anthropic_envelope)
 
+    @property
+    def can_take_late_system(self) -> bool:
+        return False
+
     def validate(self) -> None:
         self._validate_messages()
         validate_content(self.body.get("system"), "system")

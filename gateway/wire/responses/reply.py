@@ -3,6 +3,7 @@
 from typing import Any
 
 from gateway.policy.profiles import Profile
+from gateway.wire.content import every_string
 from gateway.wire.envelopes import backend_error
 from gateway.wire.jsoncodec import Json, encode
 from gateway.wire.paths import get_path
@@ -23,6 +24,7 @@ class ResponsesReply(Reply):
         self._partial = None if limit is None else PartialResponse()
         self._response: Json = {}
         self._sequence_number = -1
+        self._delta_size = 0
 
     @property
     def has_begun(self) -> bool:
@@ -58,8 +60,10 @@ class ResponsesReply(Reply):
         # A summary is not the reasoning itself, and audio is not text: neither spends the limit.
         uncounted = "summary" in kind or "audio" in kind
         text = delta if isinstance(delta, str) and not uncounted else ""
-        if self.texts is not None and "summary" in kind and isinstance(delta, str):
-            self.texts.append(delta)
+        if self.texts is not None and isinstance(delta, str) and kind != "response.audio.delta":
+            self._delta_size += len(delta)
+            if uncounted:
+                self.texts.setdefault(kind, []).append(delta)
         if delta and "reasoning" in kind:
             self._saw_reasoning(text)
         elif delta:
@@ -67,6 +71,10 @@ class ResponsesReply(Reply):
 
     def _finish(self, response: Json, framed: bytes) -> None:
         self._response = response
+        if self.texts is not None:  # the final object may hold text that no delta did
+            whole = list(every_string(response.get("output")))
+            if sum(map(len, whole)) > self._delta_size:
+                self.texts["final"] = ["\n".join(whole)]
         self.usage = responses_usage(response.get("usage") or {})
         reason = get_path(response, "incomplete_details.reason") or response.get("status")
         self.finish_reason = "length" if reason == "max_output_tokens" else reason

@@ -4,9 +4,11 @@ from typing import Any
 
 from gateway.errors import GatewayError, bad_field
 from gateway.policy.profiles import Profile
-from gateway.wire.conversation import SYSTEM_ROLES, Conversation, Role, text_of, validate_content
+from gateway.wire.content import every_string, text_of
+from gateway.wire.conversation import SYSTEM_ROLES, Conversation, Role, validate_content
 from gateway.wire.envelopes import openai_envelope
 from gateway.wire.jsoncodec import Json, encode
+from gateway.wire.paths import get_path
 from gateway.wire.reply import Reply
 from gateway.wire.request import expect, expect_objects
 from gateway.wire.responses.reply import ResponsesReply
@@ -44,6 +46,11 @@ class ResponsesRequest(Conversation):
         referred = any(item.get("type") == "item_reference" for item in self.items)
         return referred or any(map(self.body.get, stored))
 
+    @property
+    def can_take_late_system(self) -> bool:
+        # Input is stored and instructions are not: moved there, old lines would pile up.
+        return self.body.get("store") is False or not self.body.get("instructions")
+
     def validate(self) -> None:
         super().validate()
         given = self.body.get("input")
@@ -68,6 +75,11 @@ class ResponsesRequest(Conversation):
 
     def text_of_item(self, item: Json) -> str:
         return text_of(item.get("content") if "role" in item else item.get("output"))
+
+    def client_texts(self) -> list[str]:
+        variables = get_path(self.body, "prompt.variables")
+        values = list(variables.values()) if isinstance(variables, dict) else []
+        return [*filter(None, every_string(values)), *super().client_texts()]
 
     def effort_field(self, profile: Profile) -> str:
         return "reasoning.effort"

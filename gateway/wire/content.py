@@ -1,0 +1,69 @@
+"""The text inside a turn, however its API wraps it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from gateway.wire.jsoncodec import Json
+
+TEXT_PARTS = ("text", "input_text", "output_text")
+
+_TEXT_HOLDERS = ("content", "output", "text")
+_NOT_WORDS = frozenset(
+    """type role id status name detail media_type cache_control prompt_cache_breakpoint url
+    image_url file_url file_data input_audio encrypted_content signature""".split()
+)
+
+
+def text_of(content: Any) -> str:
+    """The text in a message's content, including that of tool results and text documents."""
+    if isinstance(content, str):
+        return content
+    if isinstance(content, list):
+        return "\n".join(text for part in content if (text := text_of(part)))
+    if not isinstance(content, dict):
+        return ""
+    if content.get("type") == "text" and "data" in content:
+        return text_of([content["data"], content.get("text")])
+    return text_of([content[key] for key in ("text", "content", "source") if key in content])
+
+
+def texts_in(holder: Json) -> list[str]:
+    """Each separate text in a turn, down to those inside tool results."""
+    texts = []
+    for value in map(holder.get, _TEXT_HOLDERS):
+        if isinstance(value, str):
+            texts.append(value)
+        elif isinstance(value, list):
+            texts += [text for part in value if isinstance(part, dict) for text in texts_in(part)]
+    return texts
+
+
+def with_texts(value: Any, replacements: Mapping[str, str]) -> Any:
+    """A turn with some of the texts that `texts_in` gave replaced."""
+    if isinstance(value, str):
+        return replacements.get(value, value)
+    if isinstance(value, list):
+        return [with_texts(part, replacements) for part in value]
+    if not isinstance(value, dict):
+        return value
+    return value | {k: with_texts(value[k], replacements) for k in _TEXT_HOLDERS if k in value}
+
+
+def is_text_part(part: Json) -> bool:
+    return part.get("type") in TEXT_PARTS and isinstance(part.get("text"), str)
+
+
+def every_string(value: Any) -> Iterator[str]:
+    """All that a model may read as words. A field counts unless it is known not to, so that a new
+    kind of part cannot slip past moderation.
+    """
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list):
+        for entry in value:
+            yield from every_string(entry)
+    elif isinstance(value, dict):
+        for key, inner in value.items():
+            is_binary = key == "data" and value.get("type") != "text"
+            if not (is_binary or key in _NOT_WORDS or key.endswith("_id")):
+                yield from every_string(inner)
