@@ -1,45 +1,166 @@
-"""Route: let a small model answer simple requests. In doubt, the large one keeps them."""
+"""Route: let a small tier answer simple requests. In doubt, the large one keeps them.
 
+A switch of model or effort throws the prompt cache away, so a conversation only moves upward.
+Every turn of the user's must be simple, which any worker can tell from the request alone. Memory
+adds what the request no longer shows: a hard turn that the client has dropped, or an opt-out.
+"""
+
+import re
+from functools import lru_cache
+
+from gateway.bounded import LRU
+from gateway.levers.effort import lower_effort
 from gateway.levers.fit import answer_tokens, obstacle, refit
 from gateway.levers.plan import Plan
-from gateway.levers.simplicity import doubt_about
+from gateway.levers.simplicity import built_in, trained
+from gateway.levers.simplicity.judgement import Judgement
+from gateway.policy.profiles import EFFORTS
+from gateway.policy.routing import Route
 from gateway.wire import reasoning
 from gateway.wire.conversation import Conversation
 
+OPT_OUT_HEADER = b"x-gateway-route"
+
 _TOKENS_PER_PASSAGE = 500
-_LONGEST_HISTORY = 40
+# These two bound the work of one decision.
+_LONGEST_HISTORY = 40  # items
+_LONGEST_SEARCH = 4000  # characters of a turn that the operator's patterns read
+_REMEMBERED = 20_000
 
 
 class Router:
+    def __init__(self) -> None:
+        # Both are keyed by hashes, so that no text is kept.
+        self._went_large: LRU[int, bool] = LRU(_REMEMBERED)
+        self._judged: LRU[int, Judgement] = LRU(_REMEMBERED)
+
     def apply(self, plan: Plan[Conversation]) -> None:
-        route = plan.levers.route
-        if route is None or route.simple is None or route.simple == plan.model.name:
+        route, request = plan.levers.route, plan.request
+        if route is None or (route.simple == plan.model.name and not route.simple_effort):
             return
-        request, small = plan.request, plan.policy.models[route.simple]
-        if doubt := _doubt(request):
-            plan.decide("route", None, doubt)
+        if len(request.items) > _LONGEST_HISTORY:
+            plan.decide("route", None, "the conversation is long")
             return
-        added = answer_tokens(request, plan.levers.max_tokens)
-        if plan.levers.retrieval:
-            added += plan.levers.retrieval.top_k * _TOKENS_PER_PASSAGE
-        if why_not := obstacle(request, plan.model, small, added):
-            plan.decide("route", None, f"the question is simple, but '{small.name}' {why_not}")
-            return
-        refit(request, plan.model, small)
-        plan.model = small
-        plan.decide("route", small.name, "the question is short and plain")
+        turns = _user_turns(request)
+        marks = [hash((plan.team, plan.model.name, mark)) for _, mark in turns[-2:]]
+        is_simple, reason = self._judge(plan, route, [text for text, _ in turns])
+        if is_simple and self._was_large(request, marks):
+            is_simple, reason = False, "the conversation is already on the large tier"
+        if is_simple and (why_not := send_small(plan, route)):
+            is_simple, reason = False, f"the request is simple, but {why_not}"
+        if _asks_to_opt_out(plan) and not route.allow_opt_out:
+            reason += "; the rule allows no opt-out"
+        plan.decide("route", plan.model.name if is_simple else None, reason)
+        if marks and is_simple:
+            self._went_large.pop(marks[-1])
+        elif marks:
+            self._went_large.put(marks[-1], True)
+
+    def _was_large(self, request: Conversation, marks: list[int]) -> bool:
+        """Whether the call before this one went large: the last turn's, if tools have run since."""
+        in_tool_loop = request.role_of(request.items[-1]) != "user"
+        return any(map(self._went_large.get, marks if in_tool_loop else marks[:-1]))
+
+    def _judge(self, plan: Plan[Conversation], route: Route, texts: list[str]) -> tuple[bool, str]:
+        if not texts:
+            return False, "there is no question to judge"
+        if opted_out(plan, route):
+            return False, "the client opted out"
+        if any(level in ("xhigh", "max") for level in reasoning.levels(plan.request.body).values()):
+            return False, "the client asked for the highest effort"
+        default = route.router.threshold if route.router else built_in.THRESHOLD
+        threshold = route.threshold or default
+        score, why = self._judge_turn(route, texts[-1], len(texts) > 1)
+        if score < threshold:
+            return False, f"{why} (score {score:.3g}, below {threshold:.3g})"
+        for at, text in enumerate(texts[:-1]):
+            earlier = self._judge_turn(route, text, at > 0)
+            if earlier.score < threshold:
+                return False, f"it follows turn {at + 1}, which was not simple: {earlier.reason}"
+        return True, f"{why} (score {score:.3g}, at least {threshold:.3g})"
+
+    def _judge_turn(self, route: Route, text: str, follows: bool) -> Judgement:
+        if barred := barred_by_pattern(route, text):
+            return Judgement(0.0, barred)
+        if number := _first_match(route.always, text[:_LONGEST_SEARCH]):
+            return Judgement(1.0, f"it matches pattern {number} of 'always'")
+        key = hash((route.router and route.router.digest, follows, len(text), _ends(text, 1500)))
+        judgement = self._judged.get(key)
+        if judgement is None:
+            if route.router:
+                judgement = trained.judge(text, route.router)
+            else:
+                judgement = built_in.judge(text, follows=follows)
+            self._judged.put(key, judgement)
+        return judgement
 
 
-def _doubt(request: Conversation) -> str | None:
-    if len(request.items) > _LONGEST_HISTORY:
-        return "the conversation is long"
-    questions = [text for role, text in request.turns() if role == "user"]
-    if not questions:
-        return "there is no question to judge"
-    if doubt := doubt_about(questions[-1]):
-        return doubt
-    if any(map(doubt_about, questions[:-1])):
-        return "an earlier turn may be hard"
-    if any(level in ("xhigh", "max") for level in reasoning.levels(request.body).values()):
-        return "the client asked for the highest effort"
+def send_small(plan: Plan[Conversation], route: Route) -> str | None:
+    """Move the plan to the small tier, or leave it as it is and say why it cannot go."""
+    request, large = plan.request, plan.model
+    small = plan.policy.models[route.simple] if route.simple else large
+    if small.name == large.name:
+        if request.continues_stored_state or "other" in request.needs():
+            return "it holds state, files or thinking that the router cannot read"
+        return None if _lower_effort(plan, route) else f"'{large.name}' cannot think less here"
+    added = answer_tokens(request, plan.levers.max_tokens)
+    if plan.levers.retrieval:
+        added += plan.levers.retrieval.top_k * _TOKENS_PER_PASSAGE
+    if why_not := obstacle(request, large, small, added):
+        return f"'{small.name}' {why_not}"
+    refit(request, large, small)
+    plan.model = small
+    _lower_effort(plan, route)
     return None
+
+
+def opted_out(plan: Plan[Conversation], route: Route) -> bool:
+    return route.allow_opt_out and _asks_to_opt_out(plan)
+
+
+def barred_by_pattern(route: Route, text: str) -> str | None:
+    if route.never and len(text) > _LONGEST_SEARCH:
+        return "it is too long to be checked against 'never'"
+    number = _first_match(route.never, text)
+    return f"it matches pattern {number} of 'never'" if number else None
+
+
+def _asks_to_opt_out(plan: Plan[Conversation]) -> bool:
+    return plan.headers.get(OPT_OUT_HEADER, b"").strip().lower() in (b"off", b"false", b"no")
+
+
+def _lower_effort(plan: Plan[Conversation], route: Route) -> bool:
+    ceiling, profile = route.simple_effort, plan.model.profile
+    current = reasoning.effort_in_force(plan.request.body, profile)
+    if ceiling is None or (current and EFFORTS.index(current) <= EFFORTS.index(ceiling)):
+        return False
+    if lowered := lower_effort(plan.request, profile, current, ceiling):
+        plan.decide("effort", lowered, f"lowered to {lowered} for a simple request")
+    return lowered is not None
+
+
+def _user_turns(request: Conversation) -> list[tuple[str, int]]:
+    """Each turn's text, and a mark that tells it from the same words in another conversation."""
+    turns, said_before = [], ""
+    for item in request.items:
+        role = request.role_of(item)
+        if role == "user":
+            text = request.text_of_item(item)
+            turns.append((text, hash((_ends(text, 100), _ends(said_before, 100)))))
+        elif role == "assistant":
+            said_before = request.text_of_item(item)
+    return turns
+
+
+def _ends(text: str, length: int) -> str:
+    return text if len(text) <= 2 * length else text[:length] + text[-length:]
+
+
+def _first_match(patterns: tuple[str, ...], text: str) -> int | None:
+    matches = (n for n, pattern in enumerate(patterns, 1) if _compiled(pattern).search(text))
+    return next(matches, None)
+
+
+@lru_cache(maxsize=1024)
+def _compiled(pattern: str) -> re.Pattern[str]:
+    return re.compile(pattern, re.IGNORECASE)

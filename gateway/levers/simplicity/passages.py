@@ -1,0 +1,86 @@
+"""Long but simple: a plain question or task about material that comes with it."""
+
+import re
+from collections.abc import Iterator
+
+from gateway.levers.simplicity import doubts, words
+from gateway.levers.simplicity.judgement import Judgement
+from gateway.levers.simplicity.wording import Wording
+
+_LONGEST_ASK = 240
+_SHORTEST_PASSAGE = 120
+_SEARCHED = 1500  # characters at each end of the passage
+_EDGE = 160
+_LABEL = re.compile(r"\A\W*(?:question|q|query|task)\s*:\s*", re.IGNORECASE)
+_ANSWER_CUE = re.compile(r"\n\s*(?:answer|a)\s*:\Z", re.IGNORECASE)
+_FIRST_ASK = re.compile(r"[^\n]*?(?:[:?](?=\s)|(?=\n))")
+_CODE_BYTES = b"{}=<>\\_`^|;"
+_CODE_SHARE = 0.012
+_STEM = 5  # letters, so that "founded" finds "founder"
+
+
+def judge_with_passage(text: str) -> Judgement | None:
+    """None if the text is not a passage with an ask at one end."""
+    found = []
+    for ask, passage, far_edge in _splits(text):
+        wording = Wording(_LABEL.sub("", ask))
+        if len(passage) >= _SHORTEST_PASSAGE and (evidence := _evidence(wording, passage)):
+            against = [*doubts.about_the_task(wording), *_about(passage, far_edge, wording)]
+            found.append(doubts.weighed(evidence, against))
+    return min(found, default=None)
+
+
+def _splits(text: str) -> Iterator[tuple[str, str, str]]:
+    """Each possible ask, with the ends of the rest and the edge that lies opposite."""
+    if len(text) > 2 * _SEARCHED:
+        text = f"{text[:_SEARCHED]} {text[-_SEARCHED:]}"
+    text = text.strip()
+    if cue := _ANSWER_CUE.search(text, max(0, len(text) - 16)):
+        text = text[: cue.start()].rstrip()
+    floor = max(0, len(text) - _LONGEST_ASK)
+    start = text.rfind("\n", floor) + 1
+    if not start and text.endswith("?") and (stop := text.rfind(". ", floor)) > 0:
+        start = stop + 2
+    if start:
+        yield text[start:], text[:start], text[:_EDGE]
+    if first := _FIRST_ASK.match(text, 0, _LONGEST_ASK):
+        yield first[0], text[first.end() :], text[-_EDGE:]
+
+
+def _evidence(ask: Wording, passage: str) -> Judgement | None:
+    if ask.opening in words.TEXT_TASKS:
+        return Judgement(0.7, "it is a routine task on a given text")
+    is_question = "?" in ask.text or ask.opening in words.QUESTION_WORDS
+    if not (is_question and ask.has(words.QUESTION_WORDS)):
+        return None
+    lowered = passage.lower()
+    stems = [word[:_STEM] for word in ask.distinct - words.FILLERS][:12]
+    shared = sum(stem in lowered for stem in stems)
+    # In a passage too long to search, a question's words may well be in the middle.
+    unsearched = len(passage) > 2 * _SEARCHED - _LONGEST_ASK
+    if ask.has(words.MATERIAL) or unsearched or (stems and shared * 2 >= len(stems)):
+        return Judgement(0.75, "it looks something up in a given text")
+    return None
+
+
+def _about(passage: str, far_edge: str, ask: Wording) -> Iterator[doubts.Doubt]:
+    data = passage.encode(errors="replace")
+    signs = len(data) - len(data.translate(None, _CODE_BYTES))
+    if signs > max(6, _CODE_SHARE * len(data)) or "```" in passage:
+        yield doubts.DECISIVE, "the text holds code or formulas"
+    if len(data) > 1.3 * len(passage):
+        yield doubts.DECISIVE, "the text may not be in English"
+    # A word problem is also a passage and a question, but its answer is not in the passage.
+    is_apart = passage.endswith("\n") or passage.startswith("\n")
+    if not ask.has(words.MATERIAL):
+        if not is_apart:
+            yield doubts.STRONG, "the question is part of a problem"
+        elif ask.has_pair(words.QUANTITY_PAIRS) or ask.has(words.CONDITIONS):
+            yield doubts.STRONG, "the answer may have to be worked out"
+    if ask.has(words.PROGRAMMING) or ask.has(words.MATHEMATICS):
+        yield doubts.STRONG, "the question is technical"
+    if ask.has(words.ADVICE):
+        yield doubts.STRONG, "it asks for advice"
+    edge = Wording(far_edge)
+    if edge.has(words.REASONING) or edge.has_pair(words.REASONING_PAIRS):
+        yield doubts.STRONG, "it may also ask for reasoning"

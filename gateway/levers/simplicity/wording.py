@@ -1,0 +1,42 @@
+"""A short text, taken apart once for every test that follows."""
+
+import re
+from itertools import pairwise
+
+from gateway.levers.simplicity import words as vocabulary
+
+_WORD = re.compile(r"\d+(?:[.,:/-]\d+)*|[^\W\d_]+")
+_CONTRACTION = re.compile("['\u2019]")
+
+
+class Wording:
+    __slots__ = ("distinct", "opening", "pairs", "text", "words")
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.words: list[str] = _WORD.findall(_CONTRACTION.sub("", text.lower()))
+        self.distinct = set(self.words)
+        self.pairs = set(pairwise(self.words))
+        self.opening = _opening(self.words)
+
+    def has(self, words: frozenset[str]) -> bool:
+        return not words.isdisjoint(self.distinct)
+
+    def has_pair(self, pairs: frozenset[tuple[str, ...]]) -> bool:
+        return not pairs.isdisjoint(self.pairs)
+
+    def count_numbers(self) -> int:
+        return sum(word[0].isdigit() or word in vocabulary.NUMBERS for word in self.words)
+
+
+def _opening(words: list[str]) -> str:
+    """The word that says what is wanted: `book` in "Hi, could you please book..."."""
+    at = 0
+    while at < len(words):
+        if words[at] in vocabulary.LEAD_INS:
+            at += 1
+        elif words[at] in ("can", "could", "would", "will") and words[at + 1 : at + 2] == ["you"]:
+            at += 2
+        else:
+            return words[at]
+    return ""

@@ -1,0 +1,78 @@
+"""The file that `gateway train` writes and a rule names. It is JSON, and holds only numbers."""
+
+import hashlib
+from array import array
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+FORMAT = "latency-gateway-router"
+VERSION = 1
+BUCKETS = 2**18
+SHAPE_MEASURES = 8
+
+_MAX_SIZE = 16 * 2**20
+_Weight = Annotated[float, msgspec.Meta(ge=-1e6, le=1e6)]
+
+
+class _Header(msgspec.Struct):
+    format: str
+    version: int
+
+
+class RouterFile(_Header):
+    threshold: Annotated[float, msgspec.Meta(ge=0, le=1)]
+    training: dict[str, Any]  # for people: how it was trained, and how it did
+    bias: _Weight
+    shape_weights: Annotated[
+        list[_Weight], msgspec.Meta(min_length=SHAPE_MEASURES, max_length=SHAPE_MEASURES)
+    ]
+    weights: dict[Annotated[int, msgspec.Meta(ge=0, lt=BUCKETS)], _Weight]  # by hash bucket
+
+
+@dataclass(frozen=True, eq=False)
+class TrainedRouter:
+    digest: str
+    threshold: float
+    bias: float
+    shape_weights: tuple[float, ...]
+    weights: "array[float]" = field(repr=False)
+
+
+def read_router(path: Path) -> TrainedRouter:
+    """Raises ValueError, with words that follow the name of the policy key."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MAX_SIZE + 1)
+    except OSError as error:
+        raise ValueError(f"{path.name} cannot be read: {error.strerror}") from None
+    try:
+        if len(content) > _MAX_SIZE:
+            raise ValueError("is too large to be a router")
+        return parse_router(content)
+    except ValueError as error:
+        raise ValueError(f"{path.name} {error}") from None
+
+
+@lru_cache(maxsize=2)  # rules that name one file share its weights
+def parse_router(content: bytes) -> TrainedRouter:
+    try:
+        header = msgspec.json.decode(content, type=_Header)
+    except (msgspec.DecodeError, RecursionError):
+        header = None
+    if header is None or header.format != FORMAT:
+        raise ValueError("is not a router; `gateway train` writes one")
+    if header.version != VERSION:
+        raise ValueError(f"has version {header.version}, not {VERSION}; train it again")
+    try:
+        stored = msgspec.json.decode(content, type=RouterFile)
+    except msgspec.DecodeError as error:
+        raise ValueError(f"is damaged: {error}") from None
+    weights = array("f", bytes(4 * BUCKETS))
+    for bucket, weight in stored.weights.items():
+        weights[bucket] = weight
+    digest = hashlib.sha256(content).hexdigest()[:12]
+    return TrainedRouter(digest, stored.threshold, stored.bias, (*stored.shape_weights,), weights)
