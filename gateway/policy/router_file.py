@@ -2,6 +2,7 @@
 
 import hashlib
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -11,7 +12,7 @@ import msgspec
 
 FORMAT = "latency-gateway-router"
 VERSION = 1
-BUCKETS = 2**18
+BUCKETS = 2**19  # the lower half for words, the upper for pairs of words
 SHAPE_MEASURES = 8
 
 _MAX_SIZE = 16 * 2**20
@@ -39,7 +40,7 @@ class TrainedRouter:
     threshold: float
     bias: float
     shape_weights: tuple[float, ...]
-    weights: "array[float]" = field(repr=False)
+    weights: Sequence[float] = field(repr=False)
 
 
 def read_router(path: Path) -> TrainedRouter:

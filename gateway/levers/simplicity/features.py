@@ -10,7 +10,8 @@ from zlib import crc32
 from gateway.policy.router_file import BUCKETS
 
 _HEAD, _TAIL = 500, 300  # characters
-_MASK = BUCKETS - 1
+_HALF = BUCKETS // 2
+_MASK = _HALF - 1
 _SIGNS = string.punctuation.encode()
 _DIGITS = string.digits.encode()
 # Words in lower case, with every digit as 0: the size of a number matters more than its value.
@@ -39,6 +40,6 @@ def features(text: str) -> tuple[set[int], set[int], list[float]]:
     )
     return (
         {value & _MASK for value in hashes},
-        {value & _MASK for value in map(crc32, words[1:], hashes)},
+        {value & _MASK | _HALF for value in map(crc32, words[1:], hashes)},
         list(map(math.log1p, counts)),
     )
