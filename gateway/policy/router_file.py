@@ -42,6 +42,13 @@ class TrainedRouter:
     shape_weights: tuple[float, ...]
     weights: Sequence[float] = field(repr=False)
 
+    @classmethod
+    def of(cls, stored: RouterFile, digest: str = "") -> "TrainedRouter":
+        weights = array("f", bytes(4 * BUCKETS))
+        for bucket, weight in stored.weights.items():
+            weights[bucket] = weight
+        return cls(digest, stored.threshold, stored.bias, tuple(stored.shape_weights), weights)
+
 
 def read_router(path: Path) -> TrainedRouter:
     """Raises ValueError, with words that follow the name of the policy key."""
@@ -72,8 +79,4 @@ def parse_router(content: bytes) -> TrainedRouter:
         stored = msgspec.json.decode(content, type=RouterFile)
     except msgspec.DecodeError as error:
         raise ValueError(f"is damaged: {error}") from None
-    weights = array("f", bytes(4 * BUCKETS))
-    for bucket, weight in stored.weights.items():
-        weights[bucket] = weight
-    digest = hashlib.sha256(content).hexdigest()[:12]
-    return TrainedRouter(digest, stored.threshold, stored.bias, (*stored.shape_weights,), weights)
+    return TrainedRouter.of(stored, hashlib.sha256(content).hexdigest()[:12])

@@ -1,0 +1,166 @@
+"""`gateway eval`"""
+
+import argparse
+import asyncio
+import hashlib
+import json
+import sys
+from pathlib import Path
+
+import msgspec
+from rich.progress import MofNCompleteColumn, Progress
+
+from gateway.cli.arguments import duration_argument
+from gateway.cli.eval_table import print_report
+from gateway.cli.failure import CommandError
+from gateway.cli.lab_support import as_command_errors, plain_console, share_argument
+from gateway.lab.evaluation.cases import Case, read_cases
+from gateway.lab.evaluation.journal import Journal, Result
+from gateway.lab.evaluation.report import Report, build_report
+from gateway.lab.evaluation.runner import Options, Runner
+from gateway.lab.evaluation.variants import LEVERS, is_on
+from gateway.policy.compiled import Policy
+from gateway.policy.loader import load_policy
+from gateway.policy.problems import suggestion
+from gateway.settings import Settings
+from gateway.wire.jsoncodec import encode
+
+_INCOMPLETE, _DROP, _UNDECIDED = 1, 3, 4  # argparse exits with 2
+_MOST_AT_ONCE = 64
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("cases", type=Path, metavar="CASES.jsonl")
+    add("--policy", type=Path, metavar="FILE")
+    add("--model", help="for cases that name none; default: the first that is not a small tier")
+    add("--team", help="for cases that name none; default: the first with a rule for the model")
+    add("--judge", metavar="MODEL", help="grades the cases that have `judge` or `reference`")
+    add("--levers", metavar="A,B", help=f"price only these, of {', '.join(LEVERS)}")
+    add(
+        "--max-loss",
+        type=share_argument,
+        default="5%",
+        metavar="5%",
+        help="the points of quality that a lever may cost",
+    )
+    add(
+        "--timing",
+        choices=["apart", "shared"],
+        default="apart",
+        help="apart: time a second call, with a prompt cache for each variant; shared: one call",
+    )
+    add("--concurrency", type=int, default=1, metavar="1", help="cases at a time")
+    add("--timeout", type=duration_argument, default="5m", metavar="5m", help="for one call")
+    add("--restart", action="store_true", help="ignore what an interrupted run had measured")
+    add("--strict", action="store_true", help="also fail on 'too few cases'")
+    add("--format", choices=["table", "json"], default="table")
+    add("--output", "-o", type=Path, metavar="FILE", help="also write the JSON report here")
+    parser.epilog = (
+        "Exit code: 0 no lever to drop, 1 an error or unanswered cases, 3 a lever to drop,"
+        " 4 too few cases under --strict."
+    )
+
+
+def run(arguments: argparse.Namespace, settings: Settings) -> int:
+    if settings.policy is None:
+        raise CommandError("give --policy FILE, or set GATEWAY_POLICY")
+    policy = load_policy(settings.policy, settings)
+    with as_command_errors():
+        cases = read_cases(arguments.cases, policy, arguments.model, arguments.team)
+        options = _options(arguments, policy, cases)
+        journal = Journal(settings.data_dir / "evals" / _journal_name(policy, cases, options))
+        if arguments.restart:
+            journal.discard()
+        runner = Runner(policy, settings, options)
+        results = _measure(runner, cases, journal)
+        report = build_report(
+            policy.hash, results, options.levers, arguments.max_loss, runner.unanswered
+        )
+        document = json.dumps(msgspec.to_builtins(report), indent=2)
+        if arguments.output:
+            arguments.output.write_text(document + "\n")
+        if arguments.format == "json":
+            print(document)
+        else:
+            print_report(report)
+        if not report.unanswered:
+            journal.discard()  # the next run measures afresh
+    return _exit_code(report, strict=arguments.strict)
+
+
+def _options(arguments: argparse.Namespace, policy: Policy, cases: list[Case]) -> Options:
+    """Whatever can be wrong is found here, before any call is paid for."""
+    if not 1 <= arguments.concurrency <= _MOST_AT_ONCE:
+        raise CommandError(f"--concurrency should be from 1 to {_MOST_AT_ONCE}")
+    if (output := arguments.output) and (output.is_dir() or not output.parent.is_dir()):
+        raise CommandError(f"--output {output} should be a file in a folder that exists")
+    if output and output.resolve() == arguments.cases.resolve():
+        raise CommandError("--output names the cases file itself")
+    if arguments.judge:
+        policy.model(arguments.judge)
+    elif judged := next((case for case in cases if case.checks.judge), None):
+        raise CommandError(f"{arguments.cases}: line {judged.line}: 'judge' needs --judge MODEL")
+    elif any(case.checks.reference for case in cases):
+        print("Reference answers are not used without --judge MODEL.", file=sys.stderr)
+    on = [lever for lever in LEVERS if any(is_on(lever, case.levers) for case in cases)]
+    wanted = arguments.levers.replace(",", " ").split() if arguments.levers else on
+    for lever in wanted:
+        if lever not in LEVERS:
+            raise CommandError(f"there is no lever '{lever}'{suggestion(lever, LEVERS)}")
+        if lever not in on:
+            raise CommandError(f"'{lever}' is not on in any rule that the cases match")
+    if not on:
+        print("The cases match no rule with a lever to price; see --team.", file=sys.stderr)
+    return Options(
+        levers=tuple(lever for lever in on if lever in wanted),
+        judge=arguments.judge,
+        timing_apart=arguments.timing == "apart",
+        concurrency=arguments.concurrency,
+        timeout_s=arguments.timeout,
+    )
+
+
+def _journal_name(policy: Policy, cases: list[Case], options: Options) -> str:
+    """Only the same cases under the same policy go on from earlier results."""
+    digest = hashlib.sha256(
+        encode([policy.hash, options.levers, options.judge, options.timing_apart])
+    )
+    for case in cases:
+        digest.update(encode([case.id, case.team, case.request.body, case.checks.as_written]))
+    return f"{digest.hexdigest()[:16]}.jsonl"
+
+
+def _measure(runner: Runner, cases: list[Case], journal: Journal) -> list[Result]:
+    results, console = journal.read(), plain_console(stderr=True)
+    if results:
+        console.print(f"Resuming: {len(results):,} of {len(cases):,} cases are done.")
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, transient=True, refresh_per_second=2) as progress:
+        bar = progress.add_task("Cases", total=len(cases), completed=len(results))
+
+        def note(result: Result | None) -> None:
+            progress.advance(bar)
+            if result:
+                journal.add(result)
+                results[result.id] = result
+                if not console.is_terminal and len(results) % max(10, len(cases) // 10) == 0:
+                    console.print(f"{len(results):,} of {len(cases):,} cases")  # for a CI log
+
+        try:
+            asyncio.run(runner.run(cases, set(results), note))
+        finally:
+            if 0 < len(results) < len(cases):
+                console.print(f"{len(results):,} cases are saved; the same command resumes.")
+    for line, cause in sorted(runner.unanswered.items()):
+        console.print(f"The case on line {line} is left out: {cause}")
+    return [results[case.id] for case in cases if case.id in results]
+
+
+def _exit_code(report: Report, *, strict: bool) -> int:
+    verdicts = {finding.verdict for finding in report.findings.values()}
+    if report.unanswered:
+        return _INCOMPLETE
+    if "drop" in verdicts:
+        return _DROP
+    return _UNDECIDED if strict and verdicts != {"keep"} else 0

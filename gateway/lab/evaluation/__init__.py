@@ -1,0 +1,1 @@
+"""Pricing each lever: what it saves and what it changes, on a set of cases."""

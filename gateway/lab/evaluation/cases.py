@@ -1,0 +1,132 @@
+"""The cases file: a request on each line, with what is expected of its answer."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from gateway.errors import GatewayError
+from gateway.lab.evaluation import checks
+from gateway.lab.evaluation.checks import Checks
+from gateway.lab.rows import read_rows, with_plain_keys
+from gateway.policy.compiled import DEFAULT_TEAM, Model, Policy
+from gateway.policy.levers import Levers
+from gateway.policy.problems import closest, suggestion
+from gateway.wire.apis import DIALECTS
+from gateway.wire.conversation import Conversation
+from gateway.wire.jsoncodec import Json
+
+_APIS = {d.api: d for d in DIALECTS.values() if issubclass(d, Conversation)}
+_ALIASES = {
+    "query": "prompt",
+    "question": "prompt",
+    "answer": "reference",
+    "expected": "exact",
+    "json_schema": "schema",
+    "relevant_ids": "relevant",
+}
+_PARAMETERS = ("model", "temperature", "seed", "max_tokens", "tools", "response_format")
+_CHECK_GROUPS = ("checks", "expect")
+_KEYS = ("id", "prompt", "system", "messages", "request", "api", "team", *_PARAMETERS, *checks.KEYS)
+
+
+@dataclass(frozen=True)
+class Case:
+    id: str
+    line: int
+    team: str
+    request: Conversation
+    levers: Levers  # of the rule that it matches
+    checks: Checks
+
+
+def read_cases(path: Path, policy: Policy, model: str | None, team: str | None) -> list[Case]:
+    """`model` and `team` are for the cases that name none."""
+    lines: dict[str, int] = {}
+
+    def convert(row: Json, line: int) -> Case:
+        row = _with_known_keys(row)
+        name = str(row.get("id", f"line-{line}"))
+        if name in lines:
+            raise ValueError(f"line {lines[name]} has the id {name!r:.60} too")
+        lines[name] = line
+        try:
+            request = _request(row, model or _usual_model(policy))
+            asked = policy.model(request.model or "")
+        except GatewayError as error:
+            raise ValueError(error.message) from None
+        its_team = team_for(policy, row.get("team", team), asked)
+        levers = policy.rule_for(its_team, asked).levers
+        return Case(name, line, its_team, request, levers, Checks.read(row))
+
+    return read_rows(path, convert)
+
+
+def team_for(policy: Policy, named: object, model: Model) -> str:
+    """The team that is named, or else the first with a rule for this model."""
+    teams = policy.teams or (DEFAULT_TEAM,)
+    if named is None:
+        ruled = (team for team in teams if policy.rule_for(team, model) is not policy.rules[-1])
+        return next(ruled, teams[0])
+    if str(named) not in teams:
+        raise ValueError(f"there is no team {named!r:.60}{suggestion(str(named), teams)}")
+    return str(named)
+
+
+def _with_known_keys(row: Json) -> Json:
+    """Other keys are the user's own notes, unless they look like a slip that would skip a check."""
+    entries = [(key, value, False) for key, value in row.items() if key not in _CHECK_GROUPS]
+    for group in (name for name in _CHECK_GROUPS if name in row):
+        if not isinstance(row[group], dict):
+            raise ValueError(f"""'{group}' should be an object, such as {{"contains": "Paris"}}""")
+        entries += [(key, value, True) for key, value in with_plain_keys(row[group]).items()]
+    known: Json = {}
+    for key, value, is_check in entries:
+        name, allowed = _ALIASES.get(key, key), checks.KEYS if is_check else _KEYS
+        if name in known:
+            raise ValueError(f"gives '{name}' twice, once as '{key}'")
+        if name in allowed:
+            known[name] = value
+        elif is_check or _is_slip(key):
+            raise ValueError(f"unknown key {key!r:.60}{suggestion(key, allowed)}")
+    return known
+
+
+def _is_slip(key: str) -> bool:
+    meant = closest(key, _KEYS)
+    return meant is not None and meant[:2] == key[:2] and abs(len(meant) - len(key)) <= 1
+
+
+def _request(row: Json, model: str | None) -> Conversation:
+    body = row.get("request")
+    if body is None:
+        body = {"messages": _messages(row)}
+    elif not isinstance(body, dict):
+        raise ValueError("'request' should be a request body, as an object")
+    body = {"model": model} | {key: row[key] for key in _PARAMETERS if key in row} | body
+    if body["model"] is None:
+        raise ValueError("names no model; add 'model', or give --model")
+    guess = "responses" if "input" in body else "messages" if "system" in body else "chat"
+    api = str(row.get("api", guess))
+    if api not in _APIS:
+        raise ValueError(f"there is no api {api!r:.60}{suggestion(api, _APIS)}")
+    # The gateway streams from the backend either way, and times the first token there.
+    kept = {key: value for key, value in body.items() if key not in ("stream", "stream_options")}
+    request = _APIS[api](kept)  # type: ignore[index]
+    request.validate()
+    return request
+
+
+def _messages(row: Json) -> list[Json]:
+    messages, prompt = row.get("messages"), row.get("prompt")
+    if messages is None:
+        if not (isinstance(prompt, str) and prompt.strip()):
+            raise ValueError("needs a 'prompt' with text, 'messages' or a whole 'request'")
+        messages = [{"role": "user", "content": prompt}]
+    elif not isinstance(messages, list):
+        raise ValueError("'messages' should be a list")
+    return [{"role": "system", "content": row["system"]}, *messages] if "system" in row else messages
+
+
+def _usual_model(policy: Policy) -> str | None:
+    """The first listed model that is no rule's small tier."""
+    small = {rule.levers.route.simple for rule in policy.rules if rule.levers.route}
+    return next((name for name in policy.models if name not in small), None)

@@ -1,0 +1,132 @@
+"""A whole gateway inside this process, for one variant of a policy. It listens on no port."""
+
+import asyncio
+import contextlib
+import dataclasses
+import secrets
+import tempfile
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import httpx
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from gateway.lab.evaluation.variants import levers_in
+from gateway.lab.rows import LabError
+from gateway.policy.compiled import DEFAULT_TEAM, Caller, Policy, key_digest
+from gateway.policy.live import LivePolicy
+from gateway.server.app import create_app
+from gateway.settings import Settings
+from gateway.timing.record import Record, decode_record
+from gateway.wire.answers import answer_in
+from gateway.wire.conversation import Conversation
+from gateway.wire.jsoncodec import decode, encode
+
+_PAUSES_S = (0.25, 1.0)  # before the second and third try
+_LONGEST_PAUSE_S = 60
+# Any other failure says nothing of the request, and so nothing of a lever.
+_REFUSALS = (400, 413, 422)
+
+
+class UnansweredError(Exception):
+    """The backend was down, overloaded or misconfigured."""
+
+
+class Answer(NamedTuple):
+    text: str
+    record: Record
+    refusal: str | None  # why the request was refused, if it was
+
+
+class PrivateGateway:
+    def __init__(self, client: httpx.AsyncClient, keys: dict[str, str], timeout_s: float) -> None:
+        self._client = client
+        self._keys = keys
+        self._timeout_s = timeout_s
+
+    async def ask(self, request: Conversation, team: str) -> Answer:
+        headers = {"authorization": f"Bearer {self._keys[team]}"}
+        reply = await self._post(request, headers)
+        for pause in _PAUSES_S:
+            if reply.status_code != 429 and reply.status_code < 500:
+                break
+            asked = reply.headers.get("retry-after", "")
+            await asyncio.sleep(min(int(asked), _LONGEST_PAUSE_S) if asked.isdecimal() else pause)
+            reply = await self._post(request, headers)
+        document = decode(reply.content)
+        refusal = None if reply.is_success else f"{document['error']['message']}"
+        if refusal is not None and reply.status_code not in _REFUSALS:
+            raise UnansweredError(f"{reply.status_code}: {refusal}")
+        path = f"/gateway/requests/{reply.headers['x-gateway-request-id']}"
+        stored = await self._client.get(path, headers=headers)
+        text = answer_in(document) if reply.is_success else ""
+        return Answer(text, decode_record(stored.raise_for_status().content), refusal)
+
+    async def _post(self, request: Conversation, headers: dict[str, str]) -> httpx.Response:
+        body = encode(request.body)
+        call = asyncio.ensure_future(
+            self._client.post(f"/v1{request.path}", content=body, headers=headers)
+        )
+        # The pipeline answers a cancellation with an error reply, so it runs in a task of its own.
+        try:
+            if (await asyncio.wait([call], timeout=self._timeout_s))[0]:
+                return call.result()
+            raise UnansweredError(f"no answer within {self._timeout_s:g} s; see --timeout")
+        finally:
+            if call.cancel():
+                await asyncio.wait([call])
+
+
+@contextlib.asynccontextmanager
+async def private_gateway(
+    policy: Policy, variant: str, settings: Settings, timeout_s: float
+) -> AsyncIterator[PrivateGateway]:
+    """Its records go to a scratch folder, so that an eval never shows in a team's report."""
+    keys = {team: secrets.token_hex(16) for team in policy.teams or (DEFAULT_TEAM,)}
+    with tempfile.TemporaryDirectory(prefix="gateway-eval-") as scratch:
+        own = {"data_dir": Path(scratch), "redis_url": None, "host": "127.0.0.1", "workers": 1}
+        settings = settings.model_copy(update=own)
+        app = create_app(settings, LivePolicy(settings, _varied(policy, variant, keys)))
+        async with (
+            _started(app) as started,
+            httpx.AsyncClient(
+                transport=httpx.ASGITransport(started), base_url="http://eval", trust_env=False
+            ) as client,
+        ):
+            yield PrivateGateway(client, keys, timeout_s)
+
+
+def _varied(policy: Policy, variant: str, keys: dict[str, str]) -> Policy:
+    """With keys of our own, since a policy may hold only the digests of its teams' keys."""
+    fields: dict[str, Any] = {
+        field.name: getattr(policy, field.name)
+        for field in dataclasses.fields(policy)
+        if not field.name.startswith("_")  # what it has remembered would be wrong for the copy
+    }
+    fields["rules"] = tuple(
+        dataclasses.replace(rule, levers=levers_in(variant, rule.levers)) for rule in policy.rules
+    )
+    fields["callers"] = {key_digest(key.encode()): Caller(team) for team, key in keys.items()}
+    return Policy(**fields)
+
+
+@contextlib.asynccontextmanager
+async def _started(app: ASGIApp) -> AsyncIterator[ASGIApp]:
+    """Play the server's part in ASGI's lifespan protocol."""
+    state: dict[str, Any] = {}
+    to_app: asyncio.Queue[Message] = asyncio.Queue(2)
+    from_app: asyncio.Queue[Message] = asyncio.Queue(2)
+
+    async def with_state(scope: Scope, receive: Receive, send: Send) -> None:
+        await app({**scope, "state": dict(state)}, receive, send)
+
+    life = asyncio.ensure_future(app({"type": "lifespan", "state": state}, to_app.get, from_app.put))
+    try:
+        await to_app.put({"type": "lifespan.startup"})
+        if (said := await from_app.get())["type"] != "lifespan.startup.complete":
+            raise LabError(f"the gateway did not start: {said['message'].splitlines()[-1]}")
+        yield with_state
+    finally:
+        await to_app.put({"type": "lifespan.shutdown"})
+        await asyncio.gather(life, return_exceptions=True)

@@ -1,0 +1,62 @@
+"""What an eval has measured so far, kept on disk so that it can go on after an interruption."""
+
+import os
+from pathlib import Path
+
+import msgspec
+
+from gateway.wire.jsoncodec import decode, encode
+
+VERSION = 1
+
+
+class Run(msgspec.Struct, omit_defaults=True):
+    """One case under one variant."""
+
+    answer: str
+    model: str | None
+    levers: dict[str, str]
+    scores: dict[str, float]  # by check
+    passages: list[str] = []
+    ttft_ms: float | None = None
+    total_ms: float | None = None
+    output_tokens: int | None = None
+    hit_limit: bool = False
+    refusal: str | None = None
+
+    @property
+    def quality(self) -> float | None:
+        return sum(self.scores.values()) / len(self.scores) if self.scores else None
+
+
+class Result(msgspec.Struct):
+    """One case under every variant. It is kept whole or not at all, so its runs are neighbours."""
+
+    version: int
+    id: str
+    runs: dict[str, Run]
+
+
+class Journal:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def read(self) -> dict[str, Result]:
+        results = {}
+        for line in self.path.read_bytes().split(b"\n") if self.path.exists() else ():
+            try:
+                result = msgspec.convert(decode(line), Result)
+            except (ValueError, msgspec.ValidationError):
+                continue  # cut off by the interruption, so that case runs again
+            if result.version == VERSION:
+                results[result.id] = result
+        return results
+
+    def add(self, result: Result) -> None:
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+        with os.fdopen(os.open(self.path, flags, 0o600), "ab") as file:  # it holds answers
+            file.write(b"\n" + encode(result))
+
+    def discard(self) -> None:
+        self.path.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""Fitting a router to outcomes. Only `fitting` needs the `train` extra."""
