@@ -14,7 +14,9 @@ from gateway.wire.apis import DIALECTS
 from gateway.wire.conversation import Conversation
 from gateway.wire.jsoncodec import Json
 
-_APIS = {d.api: d for d in DIALECTS.values() if issubclass(d, Conversation)}
+_APIS: dict[str, type[Conversation]] = {
+    d.api: d for d in DIALECTS.values() if issubclass(d, Conversation)
+}
 _ALIASES = {
     "query": "prompt",
     "question": "prompt",
@@ -110,7 +112,7 @@ def _request(row: Json, model: str | None) -> Conversation:
         raise ValueError(f"there is no api {api!r:.60}{suggestion(api, _APIS)}")
     # The gateway streams from the backend either way, and times the first token there.
     kept = {key: value for key, value in body.items() if key not in ("stream", "stream_options")}
-    request = _APIS[api](kept)  # type: ignore[index]
+    request = _APIS[api](kept)
     request.validate()
     return request
 
@@ -123,7 +125,9 @@ def _messages(row: Json) -> list[Json]:
         messages = [{"role": "user", "content": prompt}]
     elif not isinstance(messages, list):
         raise ValueError("'messages' should be a list")
-    return [{"role": "system", "content": row["system"]}, *messages] if "system" in row else messages
+    return (
+        [{"role": "system", "content": row["system"]}, *messages] if "system" in row else messages
+    )
 
 
 def _usual_model(policy: Policy) -> str | None:

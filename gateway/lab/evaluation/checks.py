@@ -89,7 +89,7 @@ def _pattern(text: str) -> re.Pattern[str]:
 def _validator(schema: Any) -> Any:
     if not isinstance(schema, dict):
         raise ValueError("'schema' should be a JSON Schema, as an object")
-    kind = jsonschema.Draft202012Validator
+    kind: Any = jsonschema.Draft202012Validator
     try:
         if isinstance(schema.get("$schema"), str):
             kind = jsonschema.validators.validator_for(schema, default=kind)

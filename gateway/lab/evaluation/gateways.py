@@ -121,7 +121,9 @@ async def _started(app: ASGIApp) -> AsyncIterator[ASGIApp]:
     async def with_state(scope: Scope, receive: Receive, send: Send) -> None:
         await app({**scope, "state": dict(state)}, receive, send)
 
-    life = asyncio.ensure_future(app({"type": "lifespan", "state": state}, to_app.get, from_app.put))
+    life = asyncio.ensure_future(
+        app({"type": "lifespan", "state": state}, to_app.get, from_app.put)
+    )
     try:
         await to_app.put({"type": "lifespan.startup"})
         if (said := await from_app.get())["type"] != "lifespan.startup.complete":

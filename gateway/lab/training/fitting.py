@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import sparse
-from sklearn.linear_model import Ridge
+from scipy import sparse  # type: ignore[import-untyped]
+from sklearn.linear_model import Ridge  # type: ignore[import-untyped]
 
 from gateway.lab.rows import LabError
 from gateway.lab.training.curve import Point, apgr, choose, trade_off

@@ -1,0 +1,102 @@
+"""`gateway shadow`"""
+
+import argparse
+import asyncio
+import contextlib
+import sys
+import time
+from pathlib import Path
+
+from gateway.cli.arguments import duration_argument
+from gateway.cli.failure import CommandError
+from gateway.cli.lab_support import as_command_errors
+from gateway.lab.evaluation.checks import normalised
+from gateway.lab.evaluation.gateways import UnansweredError, private_gateway
+from gateway.lab.evaluation.judge import Judge
+from gateway.lab.evaluation.variants import NO_POLICY
+from gateway.policy.compiled import DEFAULT_TEAM
+from gateway.policy.loader import load_policy
+from gateway.settings import Settings
+from gateway.store.pairs import Pair, PairStore
+from gateway.wire.apis import DIALECTS
+from gateway.wire.conversation import Conversation
+from gateway.wire.jsoncodec import Json, encode
+
+_JUDGE_TIMEOUT_S = 300
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--since", type=duration_argument, metavar="7d", help="default: all")
+    parser.add_argument("--team")
+    parser.add_argument("--judge", metavar="MODEL", help="grades small answers against large ones")
+    parser.add_argument("--policy", type=Path, metavar="FILE", help="where the judge is served")
+    parser.epilog = "Each line of the output is a case for `eval` and an outcome for `train`."
+
+
+def run(arguments: argparse.Namespace, settings: Settings) -> None:
+    store = PairStore(settings.data_dir)
+    with as_command_errors():
+        count = asyncio.run(_export(store, arguments, settings))
+    if not count:
+        raise CommandError(
+            f"no pairs in {store.path}; a rule needs route.shadow,"
+            " and GATEWAY_DATA_DIR must be as the server has it"
+        )
+    if not arguments.judge:
+        note = "Without --judge MODEL, a small answer passes only if it equals the large one."
+        print(note, file=sys.stderr)
+
+
+async def _export(store: PairStore, arguments: argparse.Namespace, settings: Settings) -> int:
+    count, judge = 0, None
+    teams: tuple[str, ...] = (DEFAULT_TEAM,)
+    async with contextlib.AsyncExitStack() as stack:
+        if arguments.judge:
+            if settings.policy is None:
+                raise CommandError("--judge needs --policy FILE, or GATEWAY_POLICY")
+            policy = load_policy(settings.policy, settings)
+            policy.model(arguments.judge)
+            gateway = private_gateway(policy, NO_POLICY, settings, _JUDGE_TIMEOUT_S)
+            judge = Judge(await stack.enter_async_context(gateway), arguments.judge)
+            teams = policy.teams or teams
+        since = time.time() - arguments.since if arguments.since else 0
+        for pair in store.scan(since, arguments.team):
+            request = _request_of(pair)
+            small, large = pair.small.answer, pair.large.answer
+            passed = normalised(small) == normalised(large)
+            if judge and not passed:
+                team = pair.team if pair.team in teams else teams[0]  # it may have been removed
+                try:
+                    passed = await judge.passes(request, team, small, large)
+                except UnansweredError as error:
+                    raise CommandError(f"{pair.id} could not be graded: {error}") from None
+            if request.question().strip() and large.strip():
+                labeller = f"judge {arguments.judge}" if judge else "equal answers"
+                sys.stdout.buffer.write(encode(_row(pair, request, passed, labeller)) + b"\n")
+                count += 1
+    return count
+
+
+def _request_of(pair: Pair) -> Conversation:
+    dialects = (d for d in DIALECTS.values() if issubclass(d, Conversation) and d.api == pair.api)
+    return next(dialects)(pair.request)
+
+
+def _row(pair: Pair, request: Conversation, passed: bool, labeller: str) -> Json:
+    """The large tier's answer is the standard, so it passes by definition."""
+    return {
+        "version": 1,
+        "id": pair.id,
+        "team": pair.team,
+        "rule": pair.rule,
+        "api": pair.api,
+        "request": pair.request,
+        "prompt": request.question(),
+        "reference": pair.large.answer,
+        "small_ok": passed,
+        "large_ok": True,
+        "labelled_by": labeller,
+        "served": pair.served,
+        "small": pair.small,
+        "large": pair.large,
+    }
