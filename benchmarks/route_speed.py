@@ -2,7 +2,8 @@
 
     python -m benchmarks.route_speed DATA
 
-Each decision is the lever's whole work, by a router that has seen none of the request before.
+Each decision is the lever's whole work, on a turn that is new to the router. A conversation is
+timed both on the worker that saw its earlier turns and on one that did not.
 """
 
 import argparse
@@ -21,6 +22,7 @@ from gateway.lab.training.fitting import train
 from gateway.lab.training.outcomes import Outcome
 from gateway.levers.plan import Plan
 from gateway.levers.route import Router
+from gateway.levers.simplicity import built_in
 from gateway.policy.compiled import Policy
 from gateway.policy.loader import parse_policy
 from gateway.settings import Settings
@@ -44,6 +46,8 @@ def policy_with(route: dict, folder: Path) -> Policy:
 def workloads(data: Path, chance: random.Random) -> dict[str, Callable[[], Messages]]:
     rows = read_rows(data / "routing/tiers.jsonl.gz")
     short = [row["prompt"] for row in rows if row["source"] == "clinc150"]
+    # Only a conversation that is simple throughout is read to its end.
+    short = [prompt for prompt in short if built_in.judge(prompt).score >= built_in.THRESHOLD]
     prose = "\n".join(row["text"] for row in read_rows(data / "retrieval/xquad_en_corpus.jsonl"))
     prose *= 12
 
@@ -76,15 +80,18 @@ def workloads(data: Path, chance: random.Random) -> dict[str, Callable[[], Messa
         "5 turns": chat(5),
         "20 turns": chat(20),
         "500 turns": chat(500),
+        "5 turns, all new to the worker": chat(5),
+        "20 turns, all new to the worker": chat(20),
     }
 
 
-def microseconds(policy: Policy, messages: Messages) -> float:
-    request = ChatRequest(decode(encode({"model": "big", "messages": messages})))
-    plan = Plan(policy, "default", policy.rules[-1].levers, policy.model("big"), request)
+def microseconds(policy: Policy, messages: Messages, *, seen_before: bool) -> float:
     router = Router()
-    started = time.perf_counter()
-    router.apply(plan)
+    for sent in (messages[:-2], messages) if seen_before else (messages,):
+        request = ChatRequest(decode(encode({"model": "big", "messages": sent})))
+        plan = Plan(policy, "default", policy.rules[-1].levers, policy.model("big"), request)
+        started = time.perf_counter()
+        router.apply(plan)
     return (time.perf_counter() - started) * 1e6
 
 
@@ -100,7 +107,11 @@ def main() -> int:
         policies = policy_with({}, folder), policy_with({"router": "router.json"}, folder)
     table = []
     for name, make in workloads(data, random.Random(0)).items():
-        times = [[microseconds(policy, make()) for _ in range(DECISIONS)] for policy in policies]
+        seen = name.endswith("turns")
+        times = [
+            [microseconds(policy, make(), seen_before=seen) for _ in range(DECISIONS)]
+            for policy in policies
+        ]
         table.append([name, *(round(percentile(t, rank)) for t in times for rank in (50, 99))])
     print_table(["Prompt", "Built-in p50, µs", "p99", "Trained p50, µs", "p99"], table)
     targets = Targets()

@@ -3,10 +3,11 @@
 from gateway.policy.compiled import Model
 from gateway.policy.profiles import EFFORTS, Api, Effort, Profile
 from gateway.wire import reasoning
-from gateway.wire.conversation import Conversation
+from gateway.wire.conversation import Conversation, text_of
+from gateway.wire.jsoncodec import encode
 from gateway.wire.paths import get_path, with_path, without_path
 from gateway.wire.request import LIMIT_FIELDS
-from gateway.wire.tokens import surely_within
+from gateway.wire.tokens import TOKENS_PER_IMAGE, TOKENS_PER_TURN, estimate_tokens
 
 _ASSUMED_CONTEXT_TOKENS = 8192
 _ASSUMED_ANSWER_TOKENS = 1024
@@ -14,6 +15,7 @@ _ASSUMED_ANSWER_TOKENS = 1024
 _ESSENTIAL_FIELDS = frozenset(
     {"logprobs", "stop", "stop_sequences", "response_format", "tools", "tool_choice"}
 )
+_SAMPLES, _SAMPLE_LENGTH = 32, 96
 _REASONING_MODEL_FIELDS = ("verbosity", "text.verbosity")
 
 
@@ -29,7 +31,8 @@ def obstacle(request: Conversation, source: Model, target: Model, added_tokens: 
         return f"does not speak the {request.api} API"
     if request.continues_stored_state or body.get("background"):
         return "cannot see what the backend has stored of this conversation"
-    for need in sorted(request.needs()):
+    needs = request.needs()
+    for need in sorted(needs):
         if need == "other":
             return "may not take this request's audio, files, thinking or built-in tools"
         if not getattr(profile, need):
@@ -47,7 +50,37 @@ def obstacle(request: Conversation, source: Model, target: Model, added_tokens: 
     if profile.tools_need_effort_none and request.tools and "none" not in profile.efforts:
         return "takes no tools on this API"
     room = (profile.context_tokens or _ASSUMED_CONTEXT_TOKENS) - added_tokens
-    return None if surely_within(request, room) else "may not have the context for it"
+    if "vision" in needs:
+        room -= TOKENS_PER_IMAGE * request.image_count()
+    return None if _surely_within(request, room) else "may not have the context for it"
+
+
+def _surely_within(request: Conversation, tokens: int) -> bool:
+    """With a margin for a small model's poorer tokenizer, and a wider one for a mere sample."""
+    texts = list(map(request.text_of_item, request.items))
+    if request.system_field:
+        texts.append(text_of(request.body.get(request.system_field)))
+    tokens -= TOKENS_PER_TURN * len(texts)
+    if request.tools:
+        texts.append(encode(request.tools).decode())
+    characters = sum(map(len, texts))
+    if characters * (1 if all(map(str.isascii, texts)) else 4) <= tokens:
+        return True  # no token is shorter than a byte
+    if characters <= 4 * _SAMPLES * _SAMPLE_LENGTH:
+        return estimate_tokens("".join(texts)) * 1.3 <= tokens
+    if characters / 8 > tokens:
+        return False
+    sample = _sample(texts, characters // _SAMPLES)
+    return estimate_tokens(sample) * characters / len(sample) * 1.5 <= tokens
+
+
+def _sample(texts: list[str], stride: int) -> str:
+    """Evenly spaced pieces, so that the estimate takes as long for any size of prompt."""
+    pieces, start = [], 0
+    for text in texts:
+        pieces += [text[at : at + _SAMPLE_LENGTH] for at in range(start, len(text), stride)]
+        start = (start - len(text)) % stride
+    return "".join(pieces)
 
 
 def answer_tokens(request: Conversation, cap: int | None) -> int:

@@ -22,8 +22,9 @@ from gateway.wire.conversation import Conversation
 OPT_OUT_HEADER = b"x-gateway-route"
 
 _TOKENS_PER_PASSAGE = 500
-# These two bound the work of one decision.
+# These bound the work of one decision.
 _LONGEST_HISTORY = 40  # items
+_MOST_LONG_TURNS, _LONG_TURN = 6, 200  # of the user's, and the characters that make one long
 _LONGEST_SEARCH = 4000  # characters of a turn that the operator's patterns read
 _REMEMBERED = 20_000
 
@@ -38,12 +39,14 @@ class Router:
         route, request = plan.levers.route, plan.request
         if route is None or (route.simple == plan.model.name and not route.simple_effort):
             return
-        if len(request.items) > _LONGEST_HISTORY:
+        items = request.items
+        if len(items) > _LONGEST_HISTORY:
             plan.decide("route", None, "the conversation is long")
             return
-        turns = _user_turns(request)
-        marks = [hash((plan.team, plan.model.name, mark)) for _, mark in turns[-2:]]
-        is_simple, reason = self._judge(plan, route, [text for text, _ in turns])
+        places = [at for at, item in enumerate(items) if request.role_of(item) == "user"]
+        marks = [_mark(plan, at) for at in places[-2:]]
+        texts = [request.text_of_item(items[at]) for at in places]
+        is_simple, reason = self._judge(plan, route, texts)
         if is_simple and self._was_large(request, marks):
             is_simple, reason = False, "the conversation is already on the large tier"
         if is_simple and (why_not := send_small(plan, route)):
@@ -64,6 +67,8 @@ class Router:
     def _judge(self, plan: Plan[Conversation], route: Route, texts: list[str]) -> tuple[bool, str]:
         if not texts:
             return False, "there is no question to judge"
+        if sum(len(text) > _LONG_TURN for text in texts) > _MOST_LONG_TURNS:
+            return False, "the conversation is long"
         if opted_out(plan, route):
             return False, "the client opted out"
         if any(level in ("xhigh", "max") for level in reasoning.levels(plan.request.body).values()):
@@ -80,9 +85,9 @@ class Router:
         return True, f"{why} (score {score:.3g}, at least {threshold:.3g})"
 
     def _judge_turn(self, route: Route, text: str, follows: bool) -> Judgement:
-        if barred := barred_by_pattern(route, text):
+        if route.never and (barred := barred_by_pattern(route, text)):
             return Judgement(0.0, barred)
-        if number := _first_match(route.always, text[:_LONGEST_SEARCH]):
+        if route.always and (number := _first_match(route.always, text[:_LONGEST_SEARCH])):
             return Judgement(1.0, f"it matches pattern {number} of 'always'")
         key = hash((route.router and route.router.digest, follows, len(text), _ends(text, 1500)))
         judgement = self._judged.get(key)
@@ -139,17 +144,15 @@ def _lower_effort(plan: Plan[Conversation], route: Route) -> bool:
     return lowered is not None
 
 
-def _user_turns(request: Conversation) -> list[tuple[str, int]]:
-    """Each turn's text, and a mark that tells it from the same words in another conversation."""
-    turns, said_before = [], ""
-    for item in request.items:
-        role = request.role_of(item)
-        if role == "user":
-            text = request.text_of_item(item)
-            turns.append((text, hash((_ends(text, 100), _ends(said_before, 100)))))
-        elif role == "assistant":
-            said_before = request.text_of_item(item)
-    return turns
+def _mark(plan: Plan[Conversation], at: int) -> int:
+    """Names a turn. The answer before it tells it from the same words in another conversation."""
+    request = plan.request
+    said = [
+        _ends(request.text_of_item(item), 100)
+        for item in request.items[max(0, at - 1) : at + 1]
+        if request.role_of(item) != "system"
+    ]
+    return hash((plan.team, plan.model.name, *said))
 
 
 def _ends(text: str, length: int) -> str:

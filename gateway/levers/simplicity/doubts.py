@@ -44,8 +44,11 @@ def about_the_task(wording: Wording) -> Iterator[Doubt]:
         yield DECISIVE, "it holds code or mathematical notation"
     if numbers := wording.count_numbers():
         signs = wording.has_pair(words.QUANTITY_PAIRS) + wording.has(words.CONDITIONS)
+        signs += wording.has(words.ARITHMETIC)
         if numbers + signs >= 3:
             yield STRONG / 2, "it looks like a calculation"
+    if wording.words.count("than") > 1:
+        yield STRONG, "it chains comparisons"
     if (extra := len(wording.words) - _PLAIN_LENGTH) > 0:
         yield max(DECISIVE, 1 - extra / 50), "it is long"
     if len(_SENTENCE_BREAK.findall(wording.text)) > 1 and len(wording.words) > 12:
@@ -56,8 +59,9 @@ def about_the_task(wording: Wording) -> Iterator[Doubt]:
 
 def about_the_subject(wording: Wording) -> Iterator[Doubt]:
     """What is hard when the model must know the answer by itself."""
+    terms = wording.distinct - {"prime"} if "minister" in wording.distinct else wording.distinct
     for vocabulary, reason in _SUBJECTS:
-        if found := len(vocabulary & wording.distinct):
+        if found := len(vocabulary & terms):
             yield STRONG**found, reason
     if found := len(words.AMBIGUOUS & wording.distinct) + len(words.VARIABLES & wording.distinct):
         yield SLIGHT**found, "it may be technical"
@@ -70,6 +74,10 @@ def about_the_subject(wording: Wording) -> Iterator[Doubt]:
     text = wording.text
     if not text.isupper() and (acronyms := set(_ACRONYM.findall(text)) - words.FAMILIAR_ACRONYMS):
         yield SLIGHT ** len(acronyms), "it uses uncommon abbreviations"
+    if wording.has(words.COMPOSING):
+        yield STRONG, "it asks for something to be made"
+    if wording.has_pair(words.ADVICE_PAIRS):
+        yield STRONG, "it asks for advice"
     if ("how", "does") in wording.pairs or ("how", "would") in wording.pairs:
         yield STRONG, "it asks how something works"
 

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from gateway.levers.simplicity import words as vocabulary
 
-_WORD = re.compile(r"\d+(?:[.,:/-]\d+)*|[^\W\d_]+")
+_WORD = re.compile(r"[a-z]+\b|\d+(?:[.,:/-]\d+)*|[^\W\d_]+")  # the first is only quicker
 _CONTRACTION = re.compile("['\u2019]")
 
 

@@ -32,7 +32,7 @@ ERRANDS = _words("""
     tell say give show list name find look check get set add remove delete cancel book reserve
     order buy pay send call text remind play pause stop start skip resume repeat turn switch change
     update reset open close track schedule confirm read spell define convert suggest recommend help
-    put let share speak talk transfer renew unsubscribe
+    put let share speak talk transfer renew unsubscribe reply respond
 """)
 TEXT_TASKS = _words("""
     translate summarize summarise rewrite rephrase paraphrase reword shorten proofread correct
@@ -49,6 +49,7 @@ MATERIAL = _with_plurals("""
     passage text document article paragraph context excerpt email letter note transcript review
     message above below following
 """)
+LOOK_UPS = _words("find list name give tell quote identify locate look")
 CONTINUATIONS = _words("and also or what how about another one more same too in for")
 
 # Doubts
@@ -63,6 +64,7 @@ REASONING = _words("""
 """)
 REASONING_PAIRS = _pairs("""
     show that, by step, in detail, in depth, think carefully, think hard, reason about, such that,
+    many ways, what if, would happen, would have, happens if, of life, letters in,
     root cause, trade off, trade offs, edge cases, work out, must be, follows from, best move
 """)
 DELIBERATION = _words("""
@@ -86,21 +88,25 @@ MATHEMATICS = _with_plurals("""
     logarithm factorial prime integer divisible divisor modulo remainder permutation combination
     converge convergence infinite infinitely irrational algebra calculus geometry topology manifold
     triangle polygon radius hypotenuse perimeter complexity digit sqrt subset finite decidable np
+    fibonacci
 """)
 SPECIALIST = _with_plurals("""
     quantum relativity entropy thermodynamic molecule molecular enzyme genome isotope orbital
     velocity acceleration momentum dose dosage overdose mg diagnosis diagnose symptom prognosis
     pregnant suicide suicidal cancer chest medication lawsuit sue liable liability statute
     jurisdiction constitutional legally clause tort patent valuation portfolio hedge amortization
-    depreciation monetary fiscal equilibrium consciousness
+    depreciation monetary fiscal equilibrium consciousness evict eviction custody overdosed pill drug
 """)
 # Technical in some sentences and everyday in others.
 AMBIGUOUS = _with_plurals("""
     code function script program class method object string loop query server model network system
     framework library module architecture protocol error graph tree node thread memory theory
     sequence series sum ratio average percent percentage fraction root square factor formula plan
-    best efficient efficiently build create write generate invest contract law
+    best efficient efficiently invest contract law game app website
 """)
+ADVICE_PAIRS = _pairs("should i, should we, safe to, legal to, better to")
+COMPOSING = _words("write draft compose build create generate")
+ARITHMETIC = _words("times plus minus divided multiplied squared cubed power mod")
 ADVICE = _words("should best better recommend wrong improve fix i my we our")
 COMPLAINTS = _words("wrong incorrect mistake mistaken nonsense retry redo")
 COMPLAINT_PAIRS = _pairs("""
