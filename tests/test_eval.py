@@ -123,7 +123,9 @@ def test_the_order_favours_no_variant(count):
 
 
 def test_an_interrupted_eval_resumes_without_asking_again(evaluate, backend, tmp_path):
-    backend.routes[CHAT] = lambda _: saying("Hi") if len(backend.received) < 11 else Reply({}, status=503)
+    backend.routes[CHAT] = lambda _: (
+        saying("Hi") if len(backend.received) < 11 else Reply({}, status=503)
+    )
     code, report, printed = evaluate(ROUTE, cases(6), "--timing", "shared")
     assert (code, report) == (1, None)
     assert "2 cases are saved" in printed
@@ -139,7 +141,9 @@ def test_a_refusal_counts_against_its_variant_but_an_outage_does_not(evaluate, b
     def reply(request):
         if b"order 0" in request.raw:
             return Reply(stream=[30])
-        return Reply({"error": {"message": "no"}}, status=400) if is_small(request) else saying("Hi")
+        return (
+            Reply({"error": {"message": "no"}}, status=400) if is_small(request) else saying("Hi")
+        )
 
     backend.routes[CHAT] = reply
     code, report, _ = evaluate(ROUTE, cases(3, regex=".*"), "--timeout", "1s")
@@ -168,7 +172,9 @@ def test_cases_can_be_whole_requests_of_any_api(evaluate):
         {"api": "messages", "messages": [user("Hello")], "checks": {"exact": "Hello there"}},
     ]
     _, report, _ = evaluate(ROUTE, rows, "--timing", "shared")
-    assert [result["runs"]["policy"]["scores"] for result in report["results"]] == [{"exact": 1}] * 2
+    assert [result["runs"]["policy"]["scores"] for result in report["results"]] == [
+        {"exact": 1}
+    ] * 2
 
 
 @pytest.mark.parametrize(
@@ -210,7 +216,11 @@ def test_each_check_tells_good_from_bad(check, good, bad):
 def test_a_tool_call_is_the_same_answer_whatever_its_id_or_api():
     call = {"name": "f", "arguments": '{"a": 1}'}
     documents = (
-        {"choices": [{"message": {"content": None, "tool_calls": [{"id": "1", "function": call}]}}]},
+        {
+            "choices": [
+                {"message": {"content": None, "tool_calls": [{"id": "1", "function": call}]}}
+            ]
+        },
         {"output": [{"type": "reasoning", "content": "hmm"}, {"type": "function_call", **call}]},
         {"content": [{"type": "tool_use", "id": "3", "name": "f", "input": {"a": 1}}]},
     )

@@ -4,7 +4,6 @@ from hypothesis import strategies as st
 
 from gateway.levers.route import Router
 from gateway.levers.simplicity import built_in
-
 from tests.support.gateway import levers
 from tests.support.policies import Planning, assistant, system, tool, user
 
@@ -122,7 +121,7 @@ def test_evidence_of_simplicity_sends_a_request_small(question):
         (HARD, "reasoning"),
         ("What is the Galois group of x^5-1?", "notation"),
         ("What is 48271 times 9931?", "calculation"),
-        ("Can you write a lock-free queue in Rust?", "programming"),
+        ("What is a mutex in Rust?", "programming"),
         ("Why is the sky blue?", "explanation"),
         ("Is it safe to take warfarin with ibuprofen?", "advice"),
         ("Was ist die Hauptstadt von Bhutan?", "English"),
@@ -130,7 +129,7 @@ def test_evidence_of_simplicity_sends_a_request_small(question):
         ("Todista, että alkulukuja on loputtomasti.", ""),
         ("Lorem ipsum dolor", "nothing shows"),
         ("", "nothing shows"),
-        (f"{PASSAGE * 2}\n\nWhat would have happened had the bridge not been built?", "reasoning"),
+        (f"{PASSAGE * 2}\n\nWhat if the bridge had not opened?", "reasoning"),
         (f"Summarize this:\n{PASSAGE}\nProve that it is a catenary.\n{PASSAGE}", "reasoning"),
         ("Translate this:\n" + "for item in items:\n    total += item.unit_price\n" * 9, "code"),
         (PASSAGE * 9, "long"),
@@ -155,7 +154,9 @@ def test_the_operators_patterns_come_first_and_never_wins():
     planning = Planning("route: {simple: small, always: '^faq:', never: refund}", small=ROOMY)
     assert chosen(planning, user(f"FAQ: {HARD}")) == "small"
     assert chosen(planning, user("FAQ: Where is my Refund?")) == "big"
-    assert chosen(planning, user("Where is my refund?"), assistant("Sent."), user("Thanks")) == "big"
+    assert (
+        chosen(planning, user("Where is my refund?"), assistant("Sent."), user("Thanks")) == "big"
+    )
     buried = f"Summarize this:\n{PASSAGE * 50} refund {PASSAGE * 50}"
     assert chosen(planning, user(buried)) == "big"
 

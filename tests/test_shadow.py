@@ -32,7 +32,9 @@ def _answers_name_their_model(backend):
     backend.routes[CHAT] = lambda request: Reply(stream=events.chat_stream(request.json["model"]))
 
 
-def test_both_directions_are_stored_and_export_as_cases_and_outcomes(serve, tmp_path, capsys, monkeypatch):
+def test_both_directions_are_stored_and_export_as_cases_and_outcomes(
+    serve, tmp_path, capsys, monkeypatch
+):
     gateway = serve(rule())
     gateway.chat(SIMPLE, stream=True)
     stored(gateway, 1)

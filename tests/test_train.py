@@ -22,7 +22,9 @@ ROW = '{"prompt": "Café?", "small_ok": false, "large_ok": true}'
 def outcomes(count=300):
     chance = random.Random(0)
     for number in range(count):
-        ending = " ".join(chance.choices("now today please again then sir madam friend".split(), k=4))
+        ending = " ".join(
+            chance.choices("now today please again then sir madam friend".split(), k=4)
+        )
         is_easy = number % 3 > 0
         prompt = (EASY if is_easy else TRICKY).format(ending)
         yield {"prompt": prompt, "small_ok": is_easy or chance.random() < 0.1, "large_ok": True}

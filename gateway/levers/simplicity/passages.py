@@ -94,5 +94,7 @@ def _about(passage: str, far_edge: str, ask: Wording) -> Iterator[doubts.Doubt]:
     openings = [line[:16].partition(" ")[0] for line in passage.split("\n", _MOST_LINES)]
     elsewhere = " ".join([far_edge, *openings]).encode(errors="replace").translate(_LETTERS)
     found = elsewhere.decode().split()
-    if not (words.REASONING.isdisjoint(found) and words.REASONING_PAIRS.isdisjoint(pairwise(found))):
+    if not (
+        words.REASONING.isdisjoint(found) and words.REASONING_PAIRS.isdisjoint(pairwise(found))
+    ):
         yield doubts.STRONG, "it may also ask for reasoning"

@@ -29,10 +29,10 @@ LEAD_INS = COURTESIES | _words("please kindly so well um just now also and then 
 QUESTION_WORDS = _words("what whats when where wheres who whos whom whose which how hows")
 AUXILIARIES = _words("is are am was were do does did can could will would has have may should")
 ERRANDS = _words("""
-    tell say give show list name find look check get set add remove delete cancel book reserve
-    order buy pay send call text remind play pause stop start skip resume repeat turn switch change
-    update reset open close track schedule confirm read spell define convert suggest recommend help
-    put let share speak talk transfer renew unsubscribe reply respond
+    tell say give show list name find look check get set add remove delete cancel book reserve order
+    buy pay send call text remind play pause stop start skip resume repeat turn switch change update
+    reset open close track schedule confirm read spell define convert suggest recommend help put let
+    share speak talk transfer renew unsubscribe reply respond
 """)
 TEXT_TASKS = _words("""
     translate summarize summarise rewrite rephrase paraphrase reword shorten proofread correct
@@ -64,8 +64,8 @@ REASONING = _words("""
 """)
 REASONING_PAIRS = _pairs("""
     show that, by step, in detail, in depth, think carefully, think hard, reason about, such that,
-    many ways, what if, would happen, would have, happens if, of life, letters in,
-    root cause, trade off, trade offs, edge cases, work out, must be, follows from, best move
+    many ways, what if, would happen, would have, happens if, of life, letters in, root cause,
+    trade off, trade offs, edge cases, work out, must be, follows from, best move
 """)
 DELIBERATION = _words("""
     why explain compare contrast versus vs difference differences differ pros cons tradeoff
@@ -95,7 +95,8 @@ SPECIALIST = _with_plurals("""
     velocity acceleration momentum dose dosage overdose mg diagnosis diagnose symptom prognosis
     pregnant suicide suicidal cancer chest medication lawsuit sue liable liability statute
     jurisdiction constitutional legally clause tort patent valuation portfolio hedge amortization
-    depreciation monetary fiscal equilibrium consciousness evict eviction custody overdosed pill drug
+    depreciation monetary fiscal equilibrium consciousness evict eviction custody overdosed pill
+    drug
 """)
 # Technical in some sentences and everyday in others.
 AMBIGUOUS = _with_plurals("""
