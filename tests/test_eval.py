@@ -152,6 +152,13 @@ def test_a_refusal_counts_against_its_variant_but_an_outage_does_not(evaluate, b
     assert (route["quality"]["on"], route["quality"]["off"]) == (0, 1)
 
 
+def test_a_case_that_is_refused_whatever_the_policy_is_the_cases_fault(evaluate, backend):
+    backend.routes[CHAT] = Reply({"error": {"message": "bad top_p"}}, status=400)
+    code, report, printed = evaluate(ROUTE, cases(1, top_p="high"), "--timing", "shared")
+    assert (code, report["cases"], backend.last["top_p"]) == (1, 0, "high")
+    assert "line 1 is left out: a refusal under every variant: bad top_p" in printed
+
+
 def test_a_judge_grades_each_different_answer_once(evaluate, backend):
     def reply(request):
         if request.json["model"] != "referee":

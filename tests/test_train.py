@@ -81,6 +81,15 @@ def test_repeated_prompts_with_random_outcomes_do_not_look_learnable():
     assert train(rows, 0.02).file.training["held_out"]["apgr"] < 0.58
 
 
+def test_a_script_without_spaces_can_be_learned():
+    rows = [
+        Outcome(f"我的{thing}在哪里第{chr(0x4E00 + number)}号", thing == "包裹", 1)
+        for number in range(60)
+        for thing in ("包裹", "签证")
+    ]
+    assert train(rows, 0.05).chosen.small_share >= 0.5
+
+
 def test_apgr_and_the_choice_by_hand():
     rows = [Outcome("", small, 1) for small in (1, 1, 0, 0)]
     assert apgr(trade_off(rows, [4, 3, 2, 1])) == 0.75

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 _MAX_SIZE = 512 * 2**20
 _MOST_PROBLEMS = 10
-_BETWEEN_ROWS = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//)[^\n]*)*")
+_BETWEEN_ROWS = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//|```)[^\n]*)*")
 
 
 class LabError(Exception):

@@ -11,6 +11,7 @@ from gateway.policy.compiled import DEFAULT_TEAM, Model, Policy
 from gateway.policy.levers import Levers
 from gateway.policy.problems import closest, suggestion
 from gateway.wire.apis import DIALECTS
+from gateway.wire.chat.request import ChatRequest
 from gateway.wire.conversation import Conversation
 from gateway.wire.jsoncodec import Json
 
@@ -18,6 +19,7 @@ _APIS: dict[str, type[Conversation]] = {
     d.api: d for d in DIALECTS.values() if issubclass(d, Conversation)
 }
 _ALIASES = {
+    "input": "prompt",
     "query": "prompt",
     "question": "prompt",
     "answer": "reference",
@@ -25,7 +27,8 @@ _ALIASES = {
     "json_schema": "schema",
     "relevant_ids": "relevant",
 }
-_PARAMETERS = ("model", "temperature", "seed", "max_tokens", "tools", "response_format")
+# Left out are those that a cases file is likelier to use for notes of its own.
+_PARAMETERS = sorted(ChatRequest.standard_fields - {"messages", "metadata", "user", "prediction"})
 _CHECK_GROUPS = ("checks", "expect")
 _KEYS = ("id", "prompt", "system", "messages", "request", "api", "team", *_PARAMETERS, *checks.KEYS)
 
@@ -93,7 +96,7 @@ def _with_known_keys(row: Json) -> Json:
 
 
 def _is_slip(key: str) -> bool:
-    meant = closest(key, _KEYS)
+    meant = closest(key, _KEYS) if len(key) > 3 else None
     return meant is not None and meant[:2] == key[:2] and abs(len(meant) - len(key)) <= 1
 
 

@@ -1,6 +1,7 @@
 """What a case expects of an answer."""
 
 import re
+import unicodedata
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +14,13 @@ from gateway.wire.jsoncodec import Json
 
 KEYS = ("exact", "contains", "regex", "schema", "relevant", "judge", "reference")
 
+_STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
+
 
 def normalised(answer: str) -> str:
-    """Spacing, letter case and a closing full stop do not make another answer."""
-    return " ".join(answer.casefold().split()).removesuffix(".")
+    """Spacing, letter case, typography and a closing full stop do not make another answer."""
+    plain = unicodedata.normalize("NFKC", answer).casefold().translate(_STRAIGHT_QUOTES)
+    return " ".join(plain.split()).removesuffix(".")
 
 
 @dataclass(frozen=True)

@@ -90,6 +90,8 @@ class Runner:
         levers = [lever for lever in self._options.levers if is_on(lever, case.levers)]
         order = in_turn([POLICY, REPEAT, NO_POLICY, *levers], number)
         calls = {variant: await self._call(case, variant) for variant in order}
+        if all(answer.refusal is not None for answer, _ in calls.values()):
+            raise UnansweredError(f"a refusal under every variant: {calls[POLICY][0].refusal}")
         # Graded afterwards, so that a judge's calls do not come between the timed ones.
         runs = {variant: await self._grade(case, *calls[variant]) for variant in order}
         return Result(VERSION, case.id, runs)

@@ -9,7 +9,7 @@ from zlib import crc32
 
 from gateway.policy.router_file import BUCKETS
 
-_HEAD, _TAIL = 500, 300  # characters
+_HEAD, _TAIL, _UNSPACED = 500, 300, 150  # characters
 _HALF = BUCKETS // 2
 _MASK = _HALF - 1
 _SIGNS = string.punctuation.encode()
@@ -25,6 +25,10 @@ def features(text: str) -> tuple[set[int], set[int], list[float]]:
     """The hash buckets of its words, those of its pairs of words, and measures of its shape."""
     seen = text if len(text) <= _HEAD + _TAIL else f"{text[:_HEAD]} {text[-_TAIL:]}"
     data = seen.encode(errors="replace")
+    if len(data) > 2 * len(seen):  # a script without spaces, where each character counts as a word
+        data = " ".join(seen[:_UNSPACED]).encode(errors="replace")
+    elif len(data) > len(seen):
+        data = data.replace("\N{NO-BREAK SPACE}".encode(), b" ")
     folded = data.translate(_FOLD)
     words = folded.split()
     hashes = list(map(crc32, words))
