@@ -207,7 +207,11 @@ def test_no_conversation_moves_down_even_if_each_turn_meets_another_worker(quest
     assert tiers == sorted(tiers, reverse=True)
 
 
-@given(st.lists(st.text("aé证 1.?:\n\0") | st.sampled_from([PASSAGE, "\n", "?", "What ", "\ud800", ": "])))
+@given(
+    st.lists(
+        st.text("aé证 1.?:\n\0") | st.sampled_from([PASSAGE, "\n", "?", "What ", "\ud800", ": "])
+    )
+)
 def test_any_text_gets_a_score(pieces):
     assert 0 <= built_in.judge("".join(pieces), follows=True).score <= 1
 

@@ -26,7 +26,8 @@ _TOKENS_PER_PASSAGE = 500
 _LONGEST_HISTORY = 40  # items
 _MOST_LONG_TURNS, _LONG_TURN = 6, 200  # of the user's, and the characters that make one long
 _LONGEST_SEARCH = 4000  # characters of a turn that the operator's patterns read
-_REMEMBERED = 20_000
+_END = 150  # characters
+_REMEMBERED = 10_000
 
 
 class Router:
@@ -75,27 +76,29 @@ class Router:
             return False, "the client asked for the highest effort"
         default = route.router.threshold if route.router else built_in.THRESHOLD
         threshold = route.threshold or default
-        score, why = self._judge_turn(route, texts[-1], len(texts) > 1)
+        last = len(texts) - 1
+        score, why = self._judge_turn(plan.team, route, texts[last], last, is_new=True)
         if score < threshold:
             return False, f"{why} (score {score:.3g}, below {threshold:.3g})"
-        for at, text in enumerate(texts[:-1]):
-            earlier = self._judge_turn(route, text, at > 0)
+        for at in range(last):
+            earlier = self._judge_turn(plan.team, route, texts[at], at, is_new=False)
             if earlier.score < threshold:
                 return False, f"it follows turn {at + 1}, which was not simple: {earlier.reason}"
         return True, f"{why} (score {score:.3g}, at least {threshold:.3g})"
 
-    def _judge_turn(self, route: Route, text: str, follows: bool) -> Judgement:
+    def _judge_turn(self, team: str, route: Route, text: str, at: int, is_new: bool) -> Judgement:
         if route.never and (barred := barred_by_pattern(route, text)):
             return Judgement(0.0, barred)
         if route.always and (number := _first_match(route.always, text[:_LONGEST_SEARCH])):
             return Judgement(1.0, f"it matches pattern {number} of 'always'")
-        key = hash((route.router and route.router.digest, follows, len(text), _ends(text, 1500)))
-        judgement = self._judged.get(key)
+        # Once a turn has been judged, its length and its ends are enough to know it by.
+        router = route.router
+        key = hash((team, router and router.digest, at > 0, len(text), _ends(text)))
+        judgement = None if is_new else self._judged.get(key)
         if judgement is None:
-            if route.router:
-                judgement = trained.judge(text, route.router)
-            else:
-                judgement = built_in.judge(text, follows=follows)
+            judgement = (
+                trained.judge(text, router) if router else built_in.judge(text, follows=at > 0)
+            )
             self._judged.put(key, judgement)
         return judgement
 
@@ -148,15 +151,15 @@ def _mark(plan: Plan[Conversation], at: int) -> int:
     """Names a turn. The answer before it tells it from the same words in another conversation."""
     request = plan.request
     said = [
-        _ends(request.text_of_item(item), 100)
+        _ends(request.text_of_item(item))
         for item in request.items[max(0, at - 1) : at + 1]
         if request.role_of(item) != "system"
     ]
     return hash((plan.team, plan.model.name, *said))
 
 
-def _ends(text: str, length: int) -> str:
-    return text if len(text) <= 2 * length else text[:length] + text[-length:]
+def _ends(text: str) -> str:
+    return text if len(text) <= 2 * _END else text[:_END] + text[-_END:]
 
 
 def _first_match(patterns: tuple[str, ...], text: str) -> int | None:
