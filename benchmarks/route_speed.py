@@ -7,10 +7,12 @@ timed both on the worker that saw its earlier turns and on one that did not.
 """
 
 import argparse
+import itertools
 import random
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
@@ -29,7 +31,7 @@ from gateway.settings import Settings
 from gateway.wire.chat.request import ChatRequest
 from gateway.wire.jsoncodec import decode, encode
 
-DECISIONS = 500
+ROUNDS, DECISIONS = 10, 50
 Messages = list[dict[str, str]]
 
 
@@ -105,14 +107,17 @@ def main() -> int:
         folder = Path(name)
         (folder / "router.json").write_bytes(encode(train(outcomes, 0.02).file))
         policies = policy_with({}, folder), policy_with({"router": "router.json"}, folder)
-    table = []
-    for name, make in workloads(data, random.Random(0)).items():
-        seen = name.endswith("turns")
-        times = [
-            [microseconds(policy, make(), seen_before=seen) for _ in range(DECISIONS)]
-            for policy in policies
-        ]
-        table.append([name, *(round(percentile(t, rank)) for t in times for rank in (50, 99))])
+    kinds, times = workloads(data, random.Random(0)), defaultdict(list)
+    for _ in range(ROUNDS):  # so that a slow spell of the machine falls on every row alike
+        for (name, make), policy in itertools.product(kinds.items(), policies):
+            seen = name.endswith("turns")
+            times[name, policy] += [
+                microseconds(policy, make(), seen_before=seen) for _ in range(DECISIONS)
+            ]
+    table = [
+        [name, *(round(percentile(times[name, p], rank)) for p in policies for rank in (50, 99))]
+        for name in kinds
+    ]
     print_table(["Prompt", "Built-in p50, µs", "p99", "Trained p50, µs", "p99"], table)
     targets = Targets()
     targets.at_most("worst p50, µs", max(max(row[1::2]) for row in table), 150)

@@ -15,6 +15,7 @@ DECISIVE, STRONG, SLIGHT = 0.1, 0.5, 0.75
 _PLAIN_LENGTH = 20  # words
 _LONG_WORD = 11  # letters
 _NOTATION = re.compile(r"[`{}=<>^\\|\[\]_∫∑√π≤≥≠²³]|\w\(|[\d)] ?[*+] ?[\d(]|[+#]\+|\b[cC]#")
+_SIGN = re.compile(r"[^\w\s.,?!':-]|[_π²³]")  # much quicker, and most requests have none
 _ACRONYM = re.compile(r"\b[A-Z]{2,6}\b")
 _SENTENCE_BREAK = re.compile(r"[.?!]\s+\S|\n\s*\S")
 _SUBJECTS = (
@@ -40,7 +41,7 @@ def about_the_task(wording: Wording) -> Iterator[Doubt]:
         yield DECISIVE, "it asks for reasoning"
     if wording.has(words.DELIBERATION):
         yield STRONG, "it asks for an explanation or a judgement"
-    if _NOTATION.search(wording.text):
+    if _SIGN.search(wording.text) and _NOTATION.search(wording.text):
         yield DECISIVE, "it holds code or mathematical notation"
     if numbers := wording.count_numbers():
         signs = wording.has_pair(words.QUANTITY_PAIRS) + wording.has(words.CONDITIONS)
@@ -51,7 +52,7 @@ def about_the_task(wording: Wording) -> Iterator[Doubt]:
         yield STRONG, "it chains comparisons"
     if (extra := len(wording.words) - _PLAIN_LENGTH) > 0:
         yield max(DECISIVE, 1 - extra / 50), "it is long"
-    if len(_SENTENCE_BREAK.findall(wording.text)) > 1 and len(wording.words) > 12:
+    if len(wording.words) > 12 and len(_SENTENCE_BREAK.findall(wording.text)) > 1:
         yield SLIGHT, "it has several parts"
     if _is_foreign(wording):
         yield DECISIVE, "it may not be in English"
@@ -72,7 +73,8 @@ def about_the_subject(wording: Wording) -> Iterator[Doubt]:
             elif len(word) >= _LONG_WORD:
                 yield SLIGHT, "it uses uncommon words"
     text = wording.text
-    if not text.isupper() and (acronyms := set(_ACRONYM.findall(text)) - words.FAMILIAR_ACRONYMS):
+    is_mixed = not (text[1:].islower() or text.isupper())
+    if is_mixed and (acronyms := set(_ACRONYM.findall(text)) - words.FAMILIAR_ACRONYMS):
         yield SLIGHT ** len(acronyms), "it uses uncommon abbreviations"
     if wording.has(words.COMPOSING):
         yield STRONG, "it asks for something to be made"

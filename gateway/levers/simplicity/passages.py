@@ -27,8 +27,10 @@ def judge_with_passage(text: str) -> Judgement | None:
     """None if the text is not a passage with an ask at one end."""
     found = []
     for ask, passage, far_edge in _splits(text):
+        if len(passage) < _SHORTEST_PASSAGE:
+            continue
         wording = Wording(_LABEL.sub("", ask))
-        if len(passage) >= _SHORTEST_PASSAGE and (evidence := _evidence(wording, passage)):
+        if evidence := _evidence(wording, passage):
             against = [*doubts.about_the_task(wording), *_about(passage, far_edge, wording)]
             found.append(doubts.weighed(evidence, against))
     return min(found, default=None)

@@ -6,7 +6,6 @@ from itertools import pairwise
 from gateway.levers.simplicity import words as vocabulary
 
 _WORD = re.compile(r"[a-z]+\b|\d+(?:[.,:/-]\d+)*|[^\W\d_]+")  # the first is only quicker
-_CONTRACTION = re.compile("['\u2019]")
 
 
 class Wording:
@@ -14,7 +13,7 @@ class Wording:
 
     def __init__(self, text: str) -> None:
         self.text = text
-        self.words: list[str] = _WORD.findall(_CONTRACTION.sub("", text.lower()))
+        self.words: list[str] = _WORD.findall(text.lower().replace("'", "").replace("\u2019", ""))
         self.distinct = set(self.words)
         self.pairs = set(pairwise(self.words))
         self.opening = _opening(self.words)
@@ -26,6 +25,8 @@ class Wording:
         return not pairs.isdisjoint(self.pairs)
 
     def count_numbers(self) -> int:
+        if not self.has(vocabulary.NUMBERS) and "".join(self.words).isalpha():
+            return 0
         return sum(word[0].isdigit() or word in vocabulary.NUMBERS for word in self.words)
 
 
