@@ -125,6 +125,7 @@ class Shadower(Observer):
         other = plan_other_tier(self._planner.plan, request, served)
         if other is None:
             return None
+        exchange.passages.apply(other)  # both tiers get the same ones, from one search
         minute, rule = int(time.monotonic() // 60), record.rule or ""
         spending = self._spending.get(rule) or Spending()
         self._spending.put(rule, spending)

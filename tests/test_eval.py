@@ -96,6 +96,42 @@ def test_each_lever_is_off_in_turn_and_the_others_stay_on(evaluate, backend):
     assert report["levers"]["cap"]["acted"] == 0  # no answer was long enough
 
 
+def test_rerank_is_priced_by_the_passages_and_no_answer_is_replayed(evaluate, backend, tmp_path):
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "docs/near.md").write_text("Where is my order? Order where order is.")
+    (tmp_path / "docs/right.md").write_text("Track an order on the parcels page of the shop.")
+    backend.routes["/rerank"] = Reply({"results": [{"index": 1, "relevance_score": 1}]})
+    levers = "cache: true, retrieval: {source: docs, top_k: 1, rerank: {backend: main, model: r}}"
+    sources = "sources: {docs: {kind: folder, path: docs}}"
+    rows = [case | {"prompt": "Where is my order?"} for case in cases(6, relevant="right.md")]
+    options = ("--levers", "rerank", "--timing", "shared")
+    _, report, _ = evaluate(
+        levers, [row | {"temperature": 0} for row in rows], *options, extra=sources
+    )
+    rerank = report["levers"]["rerank"]
+    assert (rerank["verdict"], rerank["passages_changed"]["value"]) == ("keep", 1)
+    assert (list(report["levers"]), len(backend.model_calls)) == (["rerank"], 6 * 4)
+    backend.routes["/rerank"] = Reply({}, status=500)
+    assert (
+        "failed or timed out in 1 cases" in evaluate(levers, rows[:1], *options, extra=sources)[2]
+    )
+
+
+def test_trim_and_selection_are_priced_apart(evaluate):
+    filler = "\n\n".join(
+        f"Section {n} is about shelf {n} and nothing else at all." for n in range(300)
+    )
+    history = [user("word " * 3000), {"role": "assistant", "content": "Yes."}, user("And now?")]
+    document = f"{filler}\n\nThe walrus is called Bert.\n\n{filler}\n\nWhat is the walrus called?"
+    rows = [{"messages": history}, {"prompt": document}]
+    _, report, _ = evaluate(
+        "trim: {max_input_tokens: 2000, select: true}", rows, "--timing", "shared"
+    )
+    assert report["levers"]["selection"]["acted"] == 1
+    first = report["results"][0]["runs"]
+    assert ["trim" in first[name]["levers"] for name in ("selection", "trim")] == [True, False]
+
+
 def test_sampling_noise_is_not_blamed_on_a_lever(evaluate, backend):
     numbers = itertools.count()
     backend.routes[CHAT] = lambda _: saying(f"Answer {next(numbers)}")

@@ -128,7 +128,7 @@ def test_new_weights_change_the_policys_hash(folder, tmp_path):
     [
         f"\ufeff{ROW}\r\n\r\n".encode(),
         ROW.encode("utf-16"),
-        gzip.compress(ROW.encode()),
+        gzip.compress(ROW.encode(), mtime=0),
         json.dumps([json.loads(ROW)], indent=2).encode(),
         '{"Prompt": "Café?", "weak_ok": "No", "strong_ok": 1}'.encode(),
         '{"messages": [{"role": "user", "content": "Café?"}], "small_score": 0, "large_score": "9"}'.encode(),  # noqa: E501

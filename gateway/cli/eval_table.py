@@ -57,6 +57,8 @@ def _notes(row: Comparison) -> str:
         notes += f" Chance alone changes {row.changed_by_chance.value:.0%} of these answers."
     if row.passages_changed and row.passages_changed.value:
         notes += f" It changes the passages of {row.passages_changed.value:.0%} of cases."
+    if row.failed:
+        notes += f" It failed or timed out in {row.failed} cases, and the figures include those."
     if row.refused_on or row.refused_off:
         notes += f" Requests refused: {row.refused_on} with it, {row.refused_off} without."
     return notes

@@ -1,6 +1,5 @@
 """Planning a request again, for the tier that did not answer it."""
 
-import re
 from collections.abc import Callable
 from typing import cast
 
@@ -11,8 +10,6 @@ from gateway.timing.record import new_record
 from gateway.timing.timeline import Timeline
 from gateway.wire.conversation import Conversation
 from gateway.wire.request import Request
-
-_PASSAGES = re.compile(r"<passages>\n.*?\n</passages>", re.DOTALL)
 
 
 def route_of(plan: Plan[Request]) -> Route | None:
@@ -40,12 +37,7 @@ def plan_other_tier(
         other.request.body["store"] = False  # nobody will ever continue from it
     timeline = Timeline(new_record(0, request.path, policy.hash))
     planned = make_plan(policy, served.team, levers, other.model, other.request, timeline)
-    other = cast("Plan[Conversation]", planned)
-    # Both tiers get the same passages, and no second search is made.
-    passages = _PASSAGES.search(served.request.question()) if "retrieval" in served.tags else None
-    if passages and (at := other.request.question_index()) is not None:
-        other.request.prepend_to_turn(at, passages[0])
-    return other
+    return cast("Plan[Conversation]", planned)
 
 
 def _is_barred(route: Route, request: Conversation) -> bool:

@@ -59,7 +59,9 @@ class Checks:
         if self.schema:
             scores["schema"] = float(self._fits_schema(answer))
         if self.relevant:
-            scores["relevant"] = len(self.relevant.intersection(passages)) / len(self.relevant)
+            # A piece of a document, `returns.md#2`, counts for the document too.
+            given = {*passages, *(re.sub(r"#\d+$", "", passage) for passage in passages)}
+            scores["relevant"] = len(self.relevant & given) / len(self.relevant)
         return scores
 
     def _fits_schema(self, answer: str) -> bool:

@@ -11,6 +11,8 @@ from gateway.lab.evaluation.journal import Result, Run
 from gateway.lab.evaluation.variants import LEVERS, POLICY, REPEAT
 from gateway.lab.intervals import Estimate
 
+_FAILURES = ("failed", "timeout", "partial")
+
 
 class Time(msgspec.Struct):
     p50_on: float
@@ -38,6 +40,7 @@ class Comparison(msgspec.Struct):
     passages_changed: Estimate | None  # the share of cases given another set of passages
     quality: Quality | None
     checks: dict[str, Quality]
+    failed: int  # cases in which its own service failed or timed out
     refused_on: int
     refused_off: int
 
@@ -67,6 +70,7 @@ def compare(results: Sequence[Result], variant: str) -> Comparison:
         passages_changed=intervals.share([{*a.passages} != {*b.passages} for a, b in retrieved]),
         quality=_quality([(on.quality, off.quality) for on, off in pairs]),
         checks={name: quality for name, quality in checks.items() if quality},
+        failed=sum(on.levers.get(variant) in _FAILURES for on, _ in pairs),
         refused_on=sum(on.refusal is not None for on, _ in pairs),
         refused_off=sum(off.refusal is not None for _, off in pairs),
     )

@@ -17,6 +17,7 @@ from gateway.lab.rows import LabError
 from gateway.policy.compiled import DEFAULT_TEAM, Caller, Policy, key_digest
 from gateway.policy.live import LivePolicy
 from gateway.server.app import create_app
+from gateway.server.runtime import Runtime
 from gateway.settings import Settings
 from gateway.timing.record import Record, decode_record
 from gateway.wire.answers import answer_in
@@ -88,13 +89,30 @@ async def private_gateway(
         own = {"data_dir": Path(scratch), "redis_url": None, "host": "127.0.0.1", "workers": 1}
         settings = settings.model_copy(update=own)
         app = create_app(settings, LivePolicy(settings, _varied(policy, variant, keys)))
+        state: dict[str, Any] = {}
         async with (
-            _started(app) as started,
+            _started(app, state) as started,
             httpx.AsyncClient(
                 transport=httpx.ASGITransport(started), base_url="http://eval", trust_env=False
             ) as client,
         ):
+            await _until_searchable(state["runtime"], timeout_s)
             yield PrivateGateway(client, keys, timeout_s)
+
+
+async def _until_searchable(runtime: Runtime, timeout_s: float) -> None:
+    """A server answers while it is still indexing, but then not as it will later."""
+    policy = runtime.policy.current
+    for name, source in policy.sources.items():
+        if source.kind == "folder":
+            folder = runtime.pipeline.preparation.folders.of(source, policy)
+            try:
+                async with asyncio.timeout(timeout_s):
+                    await folder.is_indexed.wait()
+                    while source.embeddings and not folder.takes_vectors:
+                        await asyncio.sleep(0.05)
+            except TimeoutError:
+                raise LabError(f"source '{name}' was not indexed in time; see --timeout") from None
 
 
 def _varied(policy: Policy, variant: str, keys: dict[str, str]) -> Policy:
@@ -107,14 +125,20 @@ def _varied(policy: Policy, variant: str, keys: dict[str, str]) -> Policy:
     fields["rules"] = tuple(
         dataclasses.replace(rule, levers=levers_in(variant, rule.levers)) for rule in policy.rules
     )
+    searched = {
+        name
+        for rule in fields["rules"]
+        if rule.levers.retrieval
+        for name in rule.levers.retrieval.source
+    }
+    fields["sources"] = {name: policy.sources[name] for name in searched}
     fields["callers"] = {key_digest(key.encode()): Caller(team) for team, key in keys.items()}
     return Policy(**fields)
 
 
 @contextlib.asynccontextmanager
-async def _started(app: ASGIApp) -> AsyncIterator[ASGIApp]:
+async def _started(app: ASGIApp, state: dict[str, Any]) -> AsyncIterator[ASGIApp]:
     """Play the server's part in ASGI's lifespan protocol."""
-    state: dict[str, Any] = {}
     to_app: asyncio.Queue[Message] = asyncio.Queue(2)
     from_app: asyncio.Queue[Message] = asyncio.Queue(2)
 

@@ -27,6 +27,7 @@ LEVERS = {
     "moved-lines": Lever("prefix.move_volatile", "prefix", False),
     "retrieval": Lever("retrieval", "retrieval"),
     "rerank": Lever("retrieval.rerank", "rerank"),
+    "budget": Lever("budget", "budget"),
 }
 # A replayed answer would measure nothing, and an eval's requests are not traffic to sample.
 # A rule that only observes is tried as it would act.
