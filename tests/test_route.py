@@ -129,7 +129,7 @@ def test_evidence_of_simplicity_sends_a_request_small(question):
         ("Todista, että alkulukuja on loputtomasti.", ""),
         ("Lorem ipsum dolor", "nothing shows"),
         ("", "nothing shows"),
-        (f"{PASSAGE * 2}\n\nWhat if the bridge had not opened?", "reasoning"),
+        (f"{PASSAGE * 2}\n\nWho would have built the bridge after 1932?", "reasoning"),
         (f"Summarize this:\n{PASSAGE}\nProve that it is a catenary.\n{PASSAGE}", "reasoning"),
         ("Translate this:\n" + "for item in items:\n    total += item.unit_price\n" * 9, "code"),
         (PASSAGE * 9, "long"),
