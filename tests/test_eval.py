@@ -292,6 +292,16 @@ def test_the_verdict_weighs_time_against_quality(saved_ms, wins, losses, verdict
     assert verdict_on(compare(list(map(result, range(100))), "rerank"), 0.05).word == verdict
 
 
+def test_a_cap_acts_where_either_side_reached_it():
+    def acted(hit_limit, **off):
+        on = Run("", "m", {"cap": "30"}, {}, hit_limit=hit_limit)
+        runs = {"policy": on, "repeat": on, "cap": Run("", "m", {}, {}, **off)}
+        return compare([Result(1, "a", runs)], "cap").acted
+
+    assert (acted(True, output_tokens=9), acted(False, output_tokens=90)) == (1, 1)
+    assert acted(False, output_tokens=9) == acted(False, output_tokens=90, reasoning_tokens=80) == 0
+
+
 def test_the_intervals_agree_with_the_tables():
     assert intervals.median(range(1, 101)) == intervals.Estimate(50.5, 40, 61)
     assert intervals.median(range(1, 7)) == intervals.Estimate(3.5, 1, 6)

@@ -85,7 +85,8 @@ def _acted(variant: str, on: Run, off: Run) -> bool:
         return False
     if variant == "cap" and tag.isdecimal():
         # Either side may show it. Going by one would pick out that side's unlucky runs.
-        return on.hit_limit or (off.output_tokens or 0) > int(tag)
+        # A model that reasons has headroom above the cap, so there its length shows nothing.
+        return on.hit_limit or (not off.reasoning_tokens and (off.output_tokens or 0) > int(tag))
     return True
 
 

@@ -21,6 +21,7 @@ class Run(msgspec.Struct, omit_defaults=True):
     ttft_ms: float | None = None
     total_ms: float | None = None
     output_tokens: int | None = None
+    reasoning_tokens: int | None = None
     hit_limit: bool = False
     refusal: str | None = None
 

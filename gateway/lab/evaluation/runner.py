@@ -127,6 +127,7 @@ class Runner:
             ttft_ms=timed.record.ttft_ms,
             total_ms=timed.record.total_ms if timed.refusal is None else None,
             output_tokens=record.output_tokens,
+            reasoning_tokens=record.reasoning_tokens,
             hit_limit=record.finish_reason in _AT_THE_LIMIT,
             refusal=answer.refusal,
         )

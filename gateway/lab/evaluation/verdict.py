@@ -23,7 +23,7 @@ def verdict_on(lever: Comparison, max_loss: float) -> Verdict:
     if lever.quality:
         gained = lever.quality.gained
         if gained.surely_below(0) and gained.value < -max_loss:
-            return Verdict("drop", f"it lowers quality, by an estimate of more than {allowed}")
+            return Verdict("drop", f"it lowers quality, probably by more than {allowed}")
         if gained.surely_above(0):
             return Verdict("keep", "it raises quality")
         harmless, useless = gained.surely_above(-max_loss), gained.surely_below(max_loss)
@@ -41,9 +41,11 @@ def verdict_on(lever: Comparison, max_loss: float) -> Verdict:
             return Verdict("keep", f"it saves time, and loses less than {allowed} of quality")
         return Verdict("too few cases", f"it saves time, but {unsure}")
     if times and all(time.saved.surely_below(_worthwhile(time)) for time in times):
+        slower = any(time.saved.surely_below(-_worthwhile(time)) for time in times)
+        cost = "it costs time" if slower else "it saves no time"
         if useless:
-            return Verdict("drop", f"it saves no time, and gains less than {allowed} of quality")
-        return Verdict("too few cases", f"it saves no time, but {unsure}")
+            return Verdict("drop", f"{cost}, and gains less than {allowed} of quality")
+        return Verdict("too few cases", f"{cost}, but {unsure}")
     return Verdict("too few cases", "its effect on time is not clear")
 
 
