@@ -50,8 +50,16 @@ class Replica:
 @contextlib.asynccontextmanager
 async def serving(replica: Replica, trace: list[Row]) -> AsyncIterator[str]:
     async def answer(request: web.Request) -> web.Response:
-        if request.path.endswith("/render"):  # vllm-router then matches on text, not tokens
+        # vllm-router matches on tokens, which it asks a replica for in one of two ways.
+        if request.path.endswith("/render"):
             raise web.HTTPNotFound
+        if request.path.endswith("/tokenize"):
+            asked = await request.json()
+            text = asked.get("prompt") or asked["messages"][0]["content"]
+            tokens = [int(text[at : at + 4], 16) for at in range(0, len(text), 16)]
+            return web.json_response(
+                {"tokens": tokens, "count": len(tokens), "max_model_len": 10**6}
+            )
         if request.method == "POST":
             replica.serve(trace[(await request.json())["seed"]])
             await asyncio.sleep(0.02)

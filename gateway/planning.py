@@ -15,8 +15,9 @@ from gateway.levers.prefix.lever import PrefixLever
 from gateway.levers.prefix.markers import guard_salt
 from gateway.levers.route import Router
 from gateway.levers.trim.lever import TrimLever
-from gateway.policy.compiled import Model, Policy
+from gateway.policy.compiled import DEFAULT_TEAM, Model, Policy
 from gateway.policy.levers import Levers
+from gateway.policy.problems import suggestion
 from gateway.timing.timeline import Timeline, now
 from gateway.wire.chat.request import ChatRequest
 from gateway.wire.chat_to_messages.request import TranslatedRequest
@@ -143,6 +144,17 @@ def model_for(policy: Policy, request: Request) -> Model:
     if model := next((model for model in models if request.api in model.profile.apis), None):
         return model
     raise GatewayError(400, "unsupported_api", f"No backend offers /v1{request.path}.")
+
+
+def team_for(policy: Policy, named: object, model: Model) -> str:
+    """The team that is named, or else the first with a rule for this model."""
+    teams = policy.teams or (DEFAULT_TEAM,)
+    if named is None:
+        ruled = (team for team in teams if policy.rule_for(team, model) is not policy.rules[-1])
+        return next(ruled, teams[0])
+    if str(named) not in teams:
+        raise ValueError(f"there is no team {named!r:.60}{suggestion(str(named), teams)}")
+    return str(named)
 
 
 def _move_to(plan: Plan[Request], target: Model) -> None:

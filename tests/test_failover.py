@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from tests.support import events
-from tests.support.backend import HANG_UP, Reply
+from tests.support.backend import HANG_UP, Reply, usual_reply
 from tests.support.events import ROLE, data, delta, ending, streamed_text
 from tests.support.gateway import free_port, levers, stages
 from tests.support.policies import tool
@@ -236,5 +236,8 @@ def test_the_live_percentile_needs_evidence_first(serve, backend, twins):
     assert levers(gateway.chat()) == {}
     for _ in range(45):
         gateway.chat()
-    backend.script.append(STALL)
-    assert levers(gateway.chat()) == {"hedge": "won"}
+    stalls = iter([STALL])  # by content, since an earlier hedge may still be on its way
+    backend.routes["/completions"] = lambda call: (
+        (b"Stall" in call.raw and next(stalls, None)) or usual_reply(call)
+    )
+    assert "hedge" in levers(gateway.chat("Stall"))

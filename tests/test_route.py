@@ -236,3 +236,16 @@ def test_a_model_that_cannot_think_less_is_not_tagged_as_routed():
 def test_a_long_prompt_fits_or_not_by_what_it_is_made_of(filler, model):
     planning = Planning(ROUTE, small="context_tokens: 32000")
     assert chosen(planning, system("Hi"), system(filler * 6000), user(SIMPLE)) == model
+
+
+def test_what_cannot_be_translated_or_whose_calls_are_too_long_stays_large():
+    backends = "backends: {main: {url: 'http://a'}, other: {kind: anthropic, url: 'http://b'}}"
+    planning = Planning(ROUTE, small="backend: other, tools: true", extra=backends)
+    assert chosen(planning, tools=[tool("f")]) == "small"
+    assert chosen(planning, tools=[tool("f")], tool_choice={"type": "allowed_tools"}) == "big"
+    assert chosen(planning, tools=[{"type": "custom", "custom": {"name": "f"}}]) == "big"
+    for size, model in ((10, "small"), (220_000, "big")):
+        call = {"id": "1", "function": {"name": "f", "arguments": f'{{"x": "{"y" * size}"}}'}}
+        result = {"role": "tool", "tool_call_id": "1", "content": "ok"}
+        loop = [user(SIMPLE), assistant(None) | {"tool_calls": [call]}, result]
+        assert chosen(Planning(ROUTE, small="tools: true"), *loop) == model

@@ -8,10 +8,9 @@ from pathlib import Path
 from gateway.cli.failure import CommandError
 from gateway.errors import GatewayError
 from gateway.levers.plan import Plan
-from gateway.planning import Planner
-from gateway.policy.compiled import DEFAULT_TEAM, Model, Policy
+from gateway.planning import Planner, team_for
+from gateway.policy.compiled import Policy
 from gateway.policy.loader import load_policy
-from gateway.policy.problems import suggestion
 from gateway.policy.profiles import Profile
 from gateway.settings import Settings
 from gateway.timing.record import Record, new_record
@@ -71,22 +70,14 @@ def _guess_api(body: Json) -> str:
     return "responses" if "input" in body else "completions" if "prompt" in body else "chat"
 
 
-def _choose_team(policy: Policy, team: str | None, model: Model) -> str:
-    teams = policy.teams or (DEFAULT_TEAM,)
-    if team is None:
-        return next(
-            (t for t in teams if policy.rule_for(t, model) is not policy.rules[-1]), teams[0]
-        )
-    if team not in teams:
-        raise CommandError(f"there is no team '{team}'{suggestion(team, teams)}")
-    return team
-
-
 def _plan(
     policy: Policy, arguments: argparse.Namespace, request: Generation, planner: Planner
 ) -> tuple[Plan[Request], Record]:
     asked = policy.model(request.model or "")
-    team = _choose_team(policy, arguments.team, asked)
+    try:
+        team = team_for(policy, arguments.team, asked)
+    except ValueError as error:
+        raise CommandError(str(error)) from None
     rule = policy.rule_for(team, asked)
     record = new_record(0, request.path, policy.hash)
     fields = (header.encode().partition(b":") for header in arguments.header)

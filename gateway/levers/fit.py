@@ -1,9 +1,13 @@
 """Moving a request to a model that the client did not ask for, without making it invalid."""
 
+from gateway.errors import GatewayError
 from gateway.policy.compiled import Model
 from gateway.policy.profiles import EFFORTS, Api, Effort, Profile
 from gateway.wire import reasoning
-from gateway.wire.conversation import Conversation, text_of
+from gateway.wire.chat.request import ChatRequest
+from gateway.wire.chat_to_messages.request import TranslatedRequest
+from gateway.wire.content import text_of
+from gateway.wire.conversation import Conversation
 from gateway.wire.jsoncodec import encode
 from gateway.wire.paths import get_path, with_path, without_path
 from gateway.wire.request import LIMIT_FIELDS
@@ -38,8 +42,8 @@ def obstacle(request: Conversation, source: Model, target: Model, added_tokens: 
         if not getattr(profile, need):
             return f"is not marked as having {need}"
     rejected = {*profile.rejects, *(profile.rejects_while_reasoning if profile.reasoning else ())}
-    if request.api not in profile.apis:
-        rejected |= {"n", "logprobs", "functions"}
+    if request.api not in profile.apis and not _translates(request, profile):
+        return "speaks another API, which cannot express this request"
     essential = _ESSENTIAL_FIELDS | ({"n"} if body.get("n") not in (None, 1) else set())
     if lost := sorted(name for name in rejected & essential if body.get(name)):
         return f"rejects '{lost[0]}'"
@@ -52,16 +56,33 @@ def obstacle(request: Conversation, source: Model, target: Model, added_tokens: 
     room = (profile.context_tokens or _ASSUMED_CONTEXT_TOKENS) - added_tokens
     if "vision" in needs:
         room -= TOKENS_PER_IMAGE * request.image_count()
-    return None if _surely_within(request, room) else "may not have the context for it"
+    return (
+        None
+        if _surely_within(request, room, has_calls="tools" in needs)
+        else "may not have the context for it"
+    )
 
 
-def _surely_within(request: Conversation, tokens: int) -> bool:
+def _translates(request: Conversation, profile: Profile) -> bool:
+    if not isinstance(request, ChatRequest) or any(
+        t.get("type") != "function" for t in request.tools
+    ):
+        return False
+    try:
+        TranslatedRequest(request, profile)
+    except GatewayError:
+        return False
+    return True
+
+
+def _surely_within(request: Conversation, tokens: int, *, has_calls: bool) -> bool:
     """With a margin for a small model's poorer tokenizer, and a wider one for a mere sample."""
     texts = list(map(request.text_of_item, request.items))
     if request.system_field:
         texts.append(text_of(request.body.get(request.system_field)))
     tokens -= TOKENS_PER_TURN * len(texts)
-    if request.tools:
+    if has_calls:
+        texts += map(request.calls_in, request.items)
         texts.append(encode(request.tools).decode())
     characters = sum(map(len, texts))
     if characters * (1 if all(map(str.isascii, texts)) else 4) <= tokens:

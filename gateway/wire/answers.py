@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any
 
-from gateway.wire.conversation import is_text_part, text_of
+from gateway.wire.content import is_text_part, text_of
 from gateway.wire.jsoncodec import Json, decode, encode
 
 

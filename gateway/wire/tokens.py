@@ -2,9 +2,6 @@
 
 import string
 
-from gateway.wire.conversation import Conversation
-from gateway.wire.jsoncodec import encode
-
 TOKENS_PER_TURN = 4  # the chat template's own
 TOKENS_PER_IMAGE = 1600  # about the most that a provider charges for one
 
@@ -18,16 +15,3 @@ def estimate_tokens(text: str | bytes) -> int:
     others = data.translate(None, _WORD_BYTES)
     foreign = len(others.translate(None, _ASCII_BYTES))
     return round((len(data) - len(others)) / 4.5 + (len(others) - foreign) * 0.7 + foreign / 3)
-
-
-def surely_within(request: Conversation, tokens: int) -> bool:
-    """Whether the prompt fits, with a margin for a small model's poorer tokenizer."""
-    texts = [turn.text for turn in request.turns()]
-    tokens -= TOKENS_PER_TURN * len(texts) + TOKENS_PER_IMAGE * request.image_count()
-    texts += filter(None, map(request.calls_in, request.items))
-    if request.tools:
-        texts.append(encode(request.tools).decode())
-    characters = sum(map(len, texts))
-    if characters <= tokens and all(map(str.isascii, texts)):
-        return True  # no token is shorter than a byte
-    return characters / 8 <= tokens and sum(map(estimate_tokens, texts)) * 1.3 <= tokens

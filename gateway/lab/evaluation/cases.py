@@ -7,7 +7,8 @@ from gateway.errors import GatewayError
 from gateway.lab.evaluation import checks
 from gateway.lab.evaluation.checks import Checks
 from gateway.lab.rows import read_rows, with_plain_keys
-from gateway.policy.compiled import DEFAULT_TEAM, Model, Policy
+from gateway.planning import team_for
+from gateway.policy.compiled import Policy
 from gateway.policy.levers import Levers
 from gateway.policy.problems import closest, suggestion
 from gateway.wire.apis import DIALECTS
@@ -63,17 +64,6 @@ def read_cases(path: Path, policy: Policy, model: str | None, team: str | None) 
         return Case(name, line, its_team, request, levers, Checks.read(row))
 
     return read_rows(path, convert)
-
-
-def team_for(policy: Policy, named: object, model: Model) -> str:
-    """The team that is named, or else the first with a rule for this model."""
-    teams = policy.teams or (DEFAULT_TEAM,)
-    if named is None:
-        ruled = (team for team in teams if policy.rule_for(team, model) is not policy.rules[-1])
-        return next(ruled, teams[0])
-    if str(named) not in teams:
-        raise ValueError(f"there is no team {named!r:.60}{suggestion(str(named), teams)}")
-    return str(named)
 
 
 def _with_known_keys(row: Json) -> Json:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from gateway.lab.rows import LabError, read_rows
 from gateway.policy.values import as_boolean
-from gateway.wire.conversation import text_of
+from gateway.wire.content import text_of
 from gateway.wire.jsoncodec import Json
 
 _NAMES = {"small": ("small", "weak"), "large": ("large", "strong")}
