@@ -71,7 +71,7 @@ def test_serving_a_trained_router_needs_no_training_library(folder):
         [sys.executable, "-c", script], input=request, capture_output=True, text=True, check=True
     )
     assert "route=small" in done.stdout
-    assert "latency-gateway[train]" in done.stderr
+    assert ".[train]" in done.stderr
 
 
 def test_repeated_prompts_with_random_outcomes_do_not_look_learnable():

@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> None:
     try:
         from gateway.lab.training.fitting import train
     except ImportError as error:
-        extra = "pip install 'latency-gateway[train]'"
+        extra = "pip install '.[train]' in a clone"
         raise CommandError(f"training needs {error.name}; run: {extra}") from None
     output: Path = arguments.output
     if output.resolve() == arguments.outcomes.resolve():
