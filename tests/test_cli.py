@@ -5,22 +5,11 @@ import subprocess
 
 import pytest
 
-from gateway.cli.main import main
 from tests.support.gateway import HELLO, eventually, levers
 from tests.support.policies import BACKEND_KEY, policy_text, system, user
 from tests.support.process import gateway_process
 
-
-@pytest.fixture
-def gateway_command(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("GATEWAY_DATA_DIR", str(tmp_path / "data"))
-
-    def run(*arguments):
-        status = main(list(map(str, arguments)))
-        return status, "".join(capsys.readouterr())
-
-    return run
+pytest_plugins = ["tests.support.command"]
 
 
 def test_check(gateway_command, tmp_path):
@@ -117,6 +106,6 @@ def test_serve_with_only_an_upstream_and_two_workers(gateway_command, backend, t
 def test_the_demo_says_that_it_is_simulated_and_has_traffic_to_report(tmp_path):
     with gateway_process("demo", data_dir=tmp_path, stdout=subprocess.PIPE) as demo:
         assert demo.chat("What is your name?").headers["x-gateway-model"] == "small"
-        eventually(lambda: len(demo.report()) == 4, timeout=20)
+        eventually(lambda: len(demo.report()) == 5, timeout=20)
         assert demo.report()["simulated-search"]["stages_ms"]["retrieval"]["p50"] >= 180
         assert b"simulated" in demo.process.stdout.readline() + demo.process.stdout.readline()

@@ -57,7 +57,7 @@ def test_a_stream_holds_its_headers_for_prefill_and_closes_with_the_timeline(ser
     assert "total" not in stages(response)
     *_, comment, last, _ = response.text.split("\n\n")
     assert (comment.startswith(": gateway-timing {"), last) == (True, "data: [DONE]")
-    assert events.closing_timing(response.text) == gateway.record(response)
+    assert events.closing_timing(response.text).items() <= gateway.record(response).items()
 
 
 def test_a_tool_call_counts_as_the_first_token(serve, backend):

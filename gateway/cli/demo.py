@@ -22,7 +22,7 @@ Ask something, and read the timings in the headers:
   curl -i {url}/v1/chat/completions \\
     -d '{{"model": "big", "messages": [{{"role": "user", "content": "What is your name?"}}]}}'
 
-See where each team's time goes:
+See where each team's time goes, at {url}/dashboard or with:
 
   {command} report --demo
 

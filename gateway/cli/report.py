@@ -3,11 +3,11 @@
 import argparse
 import json
 
-from rich.console import Console
-
 from gateway.cli.arguments import duration_argument
-from gateway.reports.formats import as_csv, as_html, print_table
+from gateway.reports.spreadsheet import as_csv
 from gateway.reports.summary import build_report
+from gateway.reports.terminal import plain_console, print_report
+from gateway.reports.web.views import as_html
 from gateway.settings import Settings
 from gateway.store.sqlite import SqliteStore
 
@@ -21,16 +21,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, settings: Settings) -> None:
     store = SqliteStore(settings.demo_data_dir if arguments.demo else settings.data_dir)
-    report = build_report(store, arguments.since, arguments.team)
+    report = build_report(store.history, arguments.since, arguments.team)
     if arguments.format == "json":
         print(json.dumps(report, indent=2))
     elif arguments.format != "table":
         print({"csv": as_csv, "html": as_html}[arguments.format](report), end="")
     else:
-        console = Console(highlight=False, markup=False, emoji=False)
+        console = plain_console()
         if arguments.demo:
             console.print("Simulated traffic from `gateway demo`.\n")
-        print_table(report, console)
+        print_report(report, console)
         if not report["teams"]:
             console.print(f"Looked in {store.path}; set GATEWAY_DATA_DIR as the server has it.")
             if not arguments.demo and SqliteStore(settings.demo_data_dir).path != store.path:

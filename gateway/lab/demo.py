@@ -33,7 +33,9 @@ _QUESTIONS = (
 def demo_simulator() -> Simulator:
     big = Behaviour(base_ms=90, decode_tps=150, answer_tokens=90, reasoning_tokens=120, jitter=0.2)
     small = Behaviour(base_ms=30, prefill_ms_per_token=0.05, decode_tps=400, jitter=0.2)
-    return Simulator({"big": big, "small": small, "*": small}, moderation_ms=120, search_ms=180)
+    return Simulator(
+        {"big": big, "small": small, "*": small}, moderation_ms=120, search_ms=180, rerank_ms=320
+    )
 
 
 def demo_policy(simulator_url: str, settings: Settings) -> Policy:
@@ -46,13 +48,16 @@ async def send_sample_traffic(gateway_url: str) -> None:
     async with httpx.AsyncClient(base_url=gateway_url, trust_env=False, timeout=30) as client:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_TRAFFIC_S):
-                keys = ("demo-support", "demo-search", "demo-untuned")
+                keys = ("demo-support", "demo-search", "demo-untuned", "demo-billing")
                 await asyncio.gather(*(_chat_as(key, client) for key in keys))
 
 
 async def _chat_as(key: str, client: httpx.AsyncClient) -> None:
     chance = random.Random(key)
+    headers = {"authorization": f"Bearer {key}"}
     while True:
+        if key == "demo-search":  # this application rewrites the question before it asks
+            headers["server-timing"] = f"rewrite;dur={chance.uniform(40, 90):.1f}"
         system = f"Current time: {datetime.now().isoformat(timespec='milliseconds')}\n{_HANDBOOK}"
         messages = [
             {"role": "system", "content": system},
@@ -61,7 +66,7 @@ async def _chat_as(key: str, client: httpx.AsyncClient) -> None:
         with contextlib.suppress(httpx.TransportError):  # the gateway is starting or stopping
             await client.post(
                 "/v1/chat/completions",
-                headers={"authorization": f"Bearer {key}"},
-                json={"model": "big", "messages": messages, "stream": True},
+                headers=headers,
+                json={"model": "big", "messages": messages, "stream": key != "demo-billing"},
             )
-        await asyncio.sleep(chance.uniform(0.2, 1))
+        await asyncio.sleep(chance.uniform(0.05, 0.3))

@@ -3,25 +3,26 @@ version: 1
 backends:
   simulated: {kind: generic, url: "${SIMULATOR}/v1"}
 models:
-  big: {reasoning: true, tools: true, late_system: true}
+  big: {reasoning: true, efforts: [none, low, medium, high], tools: true, late_system: true}
   small: {}
 teams:
   simulated-support: {keys: demo-support}
   simulated-search: {keys: demo-search}
   simulated-untuned: {keys: demo-untuned}
+  simulated-billing: {keys: demo-billing}
 admin_keys: demo-admin
 sources:
   handbook: {kind: http, url: "${SIMULATOR}/search"}
 defaults:
   max_tokens: 400
-  max_effort: low
+  max_effort: none
   route: {simple: small}
   prefix: {move_volatile: true}
 rules:
   - name: search
     match: {team: simulated-search}
     moderation: {backend: simulated}
-    retrieval: {source: handbook, top_k: 3}
+    retrieval: {source: handbook, top_k: 3, rerank: {backend: simulated, timeout: 1s}}
   - name: untuned
     match: {team: simulated-untuned}
     mode: observe

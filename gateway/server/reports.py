@@ -1,33 +1,108 @@
 """Reading what was recorded: a team sees its own, an admin sees all."""
 
-import asyncio
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 from fastapi import APIRouter, Response
+from fastapi.responses import JSONResponse
 
 from gateway.errors import GatewayError, bad_field
+from gateway.policy.compiled import DEFAULT_TEAM, Caller
 from gateway.reports.summary import build_report
-from gateway.server.runtime import CurrentCaller, CurrentRuntime
+from gateway.reports.web.markup import asset
+from gateway.reports.web.views import dashboard_view, request_view
+from gateway.server.runtime import CurrentCaller, CurrentRuntime, Runtime
+from gateway.store.base import History
+from gateway.telemetry.metrics import Metrics, exposition
 from gateway.timing.record import decode_record
 from gateway.units import parse_duration
+from gateway.wire.jsoncodec import encode
 
-router = APIRouter(prefix="/gateway")
+T = TypeVar("T")
+
+router = APIRouter()
+
+_ASSETS = {"style.css": "text/css", "dashboard.js": "text/javascript", "icon.svg": "image/svg+xml"}
+_PAGE_HEADERS = {
+    # Inline styles give the bars their widths. No script runs but the dashboard's own file.
+    "content-security-policy": "default-src 'none'; script-src 'self'; connect-src 'self';"
+    " img-src 'self'; style-src 'self' 'unsafe-inline'; form-action 'none'; base-uri 'none';"
+    " frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "no-referrer",
+    "cache-control": "no-cache",
+}
+_PRIVATE = {"cache-control": "no-store"}
 
 
-@router.get("/requests/{request_id}")
+@router.get("/gateway/requests/{request_id}")
 async def request_timeline(
     request_id: str, runtime: CurrentRuntime, caller: CurrentCaller
 ) -> Response:
+    return Response(await _record(runtime, caller, request_id), media_type="application/json")
+
+
+@router.get("/gateway/report")
+async def report(
+    runtime: CurrentRuntime, caller: CurrentCaller, since: str = "1h", team: str | None = None
+) -> Response:
+    found = await _read(build_report, runtime, caller, since, team)
+    return Response(encode(found), headers=_PRIVATE, media_type="application/json")
+
+
+@router.get("/dashboard")
+async def dashboard() -> Response:
+    """The page holds no data. It asks for a key, and sends that in a header."""
+    return Response(asset("dashboard.html"), headers=_PAGE_HEADERS, media_type="text/html")
+
+
+@router.get("/dashboard/view")
+async def view(
+    runtime: CurrentRuntime,
+    caller: CurrentCaller,
+    since: str = "1h",
+    team: str | None = None,
+    request: str | None = None,
+) -> Response:
+    if request:
+        html = request_view(decode_record(await _record(runtime, caller, request)))
+    else:
+        html = await _read(dashboard_view, runtime, caller, since, team)
+    teams = (runtime.policy.current.teams or [DEFAULT_TEAM]) if caller.is_admin else [caller.team]
+    return JSONResponse({"html": html, "teams": teams, "is_admin": caller.is_admin}, 200, _PRIVATE)
+
+
+@router.get("/dashboard/{name}")
+async def dashboard_asset(name: str) -> Response:
+    if name not in _ASSETS:
+        raise GatewayError(404, "route_not_found", "The dashboard has no such file.")
+    return Response(asset(name), headers=_PAGE_HEADERS, media_type=_ASSETS[name])
+
+
+@router.get("/metrics")
+async def metrics(runtime: CurrentRuntime, caller: CurrentCaller) -> Response:
+    if not caller.is_admin:
+        raise GatewayError(403, "admin_key_required", "Only an admin key reads the metrics.")
+    counting = next(o for o in runtime.pipeline.observers if isinstance(o, Metrics))
+    text = await exposition(await counting.of_all_workers(), runtime.policy)
+    return Response(text, media_type="text/plain; version=0.0.4")
+
+
+async def _record(runtime: Runtime, caller: Caller, request_id: str) -> bytes:
     found = await runtime.books.record(request_id)
     if found is None or not (caller.is_admin or decode_record(found).team == caller.team):
         raise GatewayError(404, "request_not_found", "Your team has no request with this id.")
-    return Response(found, media_type="application/json")
+    return found
 
 
-@router.get("/report")
-async def report(
-    runtime: CurrentRuntime, caller: CurrentCaller, since: str = "1h", team: str | None = None
-) -> dict[str, Any]:
+async def _read(
+    build: Callable[[History, float, str | None], T],
+    runtime: Runtime,
+    caller: Caller,
+    since: str,
+    team: str | None,
+) -> T:
     if not caller.is_admin and team not in (None, "", caller.team):
         raise GatewayError(
             403, "admin_key_required", "Only an admin key reads another team's report."
@@ -36,6 +111,8 @@ async def report(
         since_s = parse_duration(since)
     except ValueError:
         raise bad_field("since", "must be a duration such as 15m, 1h or 7d") from None
-    await runtime.books.flush()
     shown = (team or None) if caller.is_admin else caller.team
-    return await asyncio.to_thread(build_report, runtime.books.store, since_s, shown)
+    if runtime.books.is_crowded:
+        message = "Too many reports are being made. Try again in a moment."
+        raise GatewayError(429, "too_many_reports", message, headers=[(b"retry-after", b"1")])
+    return await runtime.books.read(partial(build, runtime.books.store.history, since_s, shown))

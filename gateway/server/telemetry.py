@@ -1,15 +1,50 @@
-"""Metrics, traces and logs."""
+"""Starting and stopping the observers behind reports, metrics, traces and logs."""
 
+import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+import logging
+import os
+from collections.abc import AsyncIterator, Coroutine
+from typing import Any
 
 from gateway.pipeline import Pipeline
 from gateway.settings import Settings
 from gateway.store.bookkeeper import Bookkeeper
+from gateway.telemetry.conditions import Conditions
+from gateway.telemetry.logs import JsonFormatter, RequestLog
+from gateway.telemetry.metrics import Metrics
+from gateway.telemetry.rehearsal import Rehearsal
+
+log = logging.getLogger(__name__)
+
+_TRACE_ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 
 
 @contextlib.asynccontextmanager
 async def telemetry(
     settings: Settings, books: Bookkeeper, pipeline: Pipeline
 ) -> AsyncIterator[None]:
-    yield
+    async with contextlib.AsyncExitStack() as stack:
+
+        def keep_running(chore: Coroutine[Any, Any, None]) -> None:
+            stack.callback(asyncio.create_task(chore).cancel)
+
+        # Those that add to the record come before those that pass it on.
+        metrics = Metrics(settings, books)
+        pipeline.observers += [Conditions(settings.workers), Rehearsal(), metrics]
+        keep_running(metrics.keep_publishing())
+        if any(map(os.environ.get, _TRACE_ENDPOINTS)):
+            try:
+                from gateway.telemetry.tracing import Tracing
+            except ImportError:
+                log.error("No traces are sent. They need: pip install 'latency-gateway[otel]'")
+            else:
+                pipeline.observers.append(tracing := Tracing())
+                stack.push_async_callback(asyncio.to_thread, tracing.close)
+        if settings.log_format == "json":
+            for handler in logging.getLogger().handlers:
+                handler.setFormatter(JsonFormatter())
+            pipeline.observers.append(requests := RequestLog())
+            stack.push_async_callback(requests.flush)
+            keep_running(requests.keep_writing())
+        yield

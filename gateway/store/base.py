@@ -1,8 +1,10 @@
 """The interface that a store offers."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
+from gateway.store.rollup import Group
 from gateway.timing.record import Record
 
 
@@ -19,14 +21,50 @@ class Entry(NamedTuple):
     expires_at: float
 
 
+class Snapshot(Protocol):
+    """The records at one moment. Each is either in the rollups or loose, never both.
+
+    Periods include `since` and leave out `until`. A `team` of None means every team.
+    """
+
+    def rollups(
+        self, span: int, since: float, until: float, team: str | None
+    ) -> Iterator[tuple[int, Group, bytes]]:
+        """The encoded rollups of `span` seconds that start in the period, each with its start."""
+
+    def loose_records(self, since: float, until: float, team: str | None) -> Iterator[Record]: ...
+
+    def rolled_records(
+        self, since: float, until: float, team: str | None, limit: int
+    ) -> list[Record] | None:
+        """None if there are more than `limit`."""
+
+    def sample(self, since: float, until: float, team: str, size: int) -> list[Record]:
+        """A uniform sample of between `size` and about twice as many, or all if they are fewer."""
+
+    def record(self, request_id: str) -> Record | None: ...
+
+
+class History(Protocol):
+    """The side of a store that reports read. It blocks, and is pickled to another process."""
+
+    def snapshot(self) -> AbstractContextManager[Snapshot]: ...
+
+    def roll_up(self) -> None:
+        """Add the loose records to the rollups, each exactly once, whoever else is doing so."""
+
+
 class Store(Protocol):
+    @property
+    def history(self) -> History: ...
+
     async def add_records(self, encoded: list[bytes]) -> None:
         """Adding a record twice keeps one."""
 
     async def record(self, request_id: str) -> bytes | None: ...
 
-    def scan_records(self, since: float, team: str | None) -> Iterator[Record]:
-        """Blocks, so call it in a thread."""
+    async def count_loose(self) -> int:
+        """About how many records are not yet in the rollups."""
 
     async def put_entries(self, entries: list[Entry]) -> None: ...
 

@@ -6,10 +6,14 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from itertools import islice
+from typing import TypeVar
 
 from gateway.settings import Settings
+from gateway.store.aside import run_aside
 from gateway.store.base import Entry, Store, StoreError
 from gateway.timing.record import Record, encode_record
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -17,6 +21,11 @@ FLUSH_INTERVAL_S = 0.25
 _MAX_PENDING = 50_000  # about 40 MB of records
 _BATCH = 2000
 _PRUNE_INTERVAL_S = 60
+_ROLL_UP_INTERVAL_S = 2
+# A report reads loose records one by one, and this many take it about a quarter of a second.
+_MAX_LOOSE = 10_000
+_READING_AT_ONCE = 2
+_MAX_READERS = 64
 
 
 class Bookkeeper:
@@ -28,6 +37,8 @@ class Bookkeeper:
         self._records: dict[str, bytes] = {}
         self._entries: dict[tuple[str, str], Entry] = {}
         self._flushing = asyncio.Lock()
+        self._reading = asyncio.Semaphore(_READING_AT_ONCE)
+        self._readers = 0
 
     def add_record(self, record: Record) -> None:
         if len(self._records) < _MAX_PENDING:
@@ -54,7 +65,34 @@ class Bookkeeper:
             return await self._patiently(lambda: self.store.entry(kind, key))
         return await self.store.entry(kind, key)
 
+    @property
+    def is_crowded(self) -> bool:
+        return self._readers >= _MAX_READERS
+
+    async def read(self, work: Callable[[], T]) -> T:
+        """Do `work` in another process, once what this worker holds is in the store."""
+        self._readers += 1
+        try:
+            async with self._reading:
+                await self.flush()
+                return await run_aside(work)
+        finally:
+            self._readers -= 1
+
     async def run(self) -> None:
+        await asyncio.gather(self._keep_writing(), self._keep_rolling_up())
+
+    async def _keep_rolling_up(self) -> None:
+        while True:
+            await asyncio.sleep(_ROLL_UP_INTERVAL_S)
+            try:
+                if self.failure is None and await self.store.count_loose() >= _MAX_LOOSE:
+                    await run_aside(self.store.history.roll_up)
+            except StoreError as error:
+                log.warning("Records cannot be summarised, so reports will be slower: %s", error)
+                await asyncio.sleep(_PRUNE_INTERVAL_S)
+
+    async def _keep_writing(self) -> None:
         next_prune = 0.0
         while True:
             await self.flush()

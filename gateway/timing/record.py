@@ -65,6 +65,17 @@ class Record(msgspec.Struct, omit_defaults=True):
     budget_ms: float | None = None  # for TTFT
     budget_met: bool | None = None
 
+    app_ms: dict[str, float] = {}  # the application's own spans, which came before arrival
+    network_ms: float | None = None  # the part of prefill that the backend does not account for
+    concurrency: int | None = None  # requests in flight to the same model, this one included
+    trace_id: str | None = None
+
+    # What `gateway whatif` needs in place of the text. The last two are noted as time allows.
+    asked_limit: int | None = None
+    effort: str | None = None  # in force on the request as the client sent it
+    looks_simple: bool | None = None  # to the built-in router
+    cacheable_share: float | None = None  # of the prompt, were its volatile lines moved
+
 
 def new_record(now: float, route: str, policy_hash: str) -> Record:
     # Ids sort by time, so that the store's index only ever grows at its end.

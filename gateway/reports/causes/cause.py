@@ -1,0 +1,25 @@
+"""One cause of slowness, and what the requests would be without it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from gateway.reports.trip import (
+    Trip,
+)
+
+
+@dataclass(frozen=True)
+class Cause:
+    stage: str
+    lever: str
+    title: str
+    evidence: str
+    remedy: str
+    segment: Callable[[Trip], float]  # the time that it is about
+    without: Callable[[Trip], Trip]
+    levers: dict[str, Any] | None = None  # for the team's rule
+    policy: dict[str, Any] | None = None  # for elsewhere in the file
+    measure: str = "ttft"
+    is_ceiling: bool = False  # the gain is the most that could be had
+    changes_answers: bool = False

@@ -1,0 +1,80 @@
+"""Causes in the work that comes before the model."""
+
+from collections import Counter
+from statistics import median
+
+from msgspec.structs import replace
+
+from gateway.reports.causes.cause import Cause
+from gateway.reports.evidence import Evidence
+from gateway.reports.words import duration
+from gateway.timing.path import APP
+
+
+def rerank(team: Evidence) -> Cause | None:
+    if not (times := [trip.rerank for trip in team.trips if trip.rerank]):
+        return None
+    return Cause(
+        "rerank",
+        "rerank",
+        "Drop the rerank",
+        f"Reranking takes {duration(median(times))} before the model can start.",
+        "Turn it off, or give it fewer `candidates`.",
+        segment=lambda trip: trip.rerank,
+        without=lambda trip: replace(trip, rerank=0),
+        levers={"retrieval": {"rerank": False}},
+        changes_answers=True,
+    )
+
+
+def retrieval(team: Evidence) -> Cause | None:
+    if not (times := [trip.retrieval for trip in team.trips if trip.retrieval]):
+        return None
+    return Cause(
+        "retrieval",
+        "retrieval",
+        "Search sooner, or for less",
+        f"Retrieval takes {duration(median(times))} before the model can start.",
+        "Call /gateway/prefetch while the user types, or ask for fewer candidates.",
+        segment=lambda trip: trip.retrieval,
+        without=lambda trip: replace(trip, retrieval=0),
+        levers={"retrieval": {"candidates": 10}},
+        is_ceiling=True,
+        changes_answers=True,
+    )
+
+
+def moderation(team: Evidence) -> Cause | None:
+    if not (times := [t.moderation for t in team.trips if t.moderation and not t.speculative]):
+        return None
+    return Cause(
+        "moderation",
+        "moderation",
+        "Moderate while the model reads",
+        f"The model waits {duration(median(times))} for moderation.",
+        "Start both at once. No text leaves before the verdict, but the model sees every prompt.",
+        segment=lambda trip: max(0, trip.moderation - trip.retrieval - trip.rerank),
+        without=lambda trip: replace(trip, speculative=True),
+        levers={"moderation": {"mode": "speculative"}},
+    )
+
+
+def application(team: Evidence) -> Cause | None:
+    spent: Counter[str] = Counter()
+    for record in team.records:
+        spent.update(record.app_ms)
+    if not spent or team.is_batch:
+        return None
+    name = spent.most_common(1)[0][0]
+    times = [record.app_ms[name] for record in team.records if name in record.app_ms]
+    return Cause(
+        APP + name,
+        "application",
+        f"Shorten the application's {name}",
+        f"The application spends {duration(median(times))} on it before it calls the gateway.",
+        "Run it beside other work, start it while the user types, or leave it out.",
+        segment=lambda trip: trip.record.app_ms.get(name, 0),
+        without=lambda trip: replace(trip, app=trip.app - trip.record.app_ms.get(name, 0)),
+        measure="wait",
+        is_ceiling=True,
+    )

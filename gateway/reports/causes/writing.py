@@ -1,0 +1,107 @@
+"""Causes in what the model writes, and in how the client takes it."""
+
+from collections import Counter
+from statistics import fmean, median
+
+from msgspec.structs import replace
+
+from gateway.reports.causes.cause import Cause
+from gateway.reports.evidence import Evidence
+from gateway.reports.trip import (
+    percentile,
+    visible_tokens,
+    with_answer_cut,
+)
+from gateway.reports.words import duration
+from gateway.timing import measures
+
+_LONG_ANSWER = 300  # tokens: more than a screenful
+_SLOW_DECODE_TPS = 20  # about three times reading speed
+
+
+def buffered_calls(team: Evidence) -> Cause | None:
+    buffered = [trip for trip in team.trips if not trip.streamed]
+    if team.is_batch or len(buffered) < len(team.trips) / 10:
+        return None
+    waited, ready = median(t.total for t in buffered), median(t.ttft for t in buffered)
+    return Cause(
+        "decode",
+        "stream",
+        "Stream the answer",
+        f"{len(buffered) / len(team.trips):.0%} of calls are buffered. A typical one waits"
+        f" {duration(waited)} for the whole answer, whose first token is ready after"
+        f" {duration(ready)}.",
+        'Set "stream": true in the application. Once it does, the rule can refuse other calls.',
+        segment=lambda trip: trip.decode + trip.after,
+        without=lambda trip: replace(trip, streamed=True),
+        levers={"stream": "require"},
+        measure="wait",
+    )
+
+
+def long_answers(team: Evidence) -> Cause | None:
+    lengths = [visible_tokens(record) for record in team.records if record.output_tokens]
+    if not lengths or (long := percentile(lengths, 95)) < _LONG_ANSWER:
+        return None
+    cut = fmean(map(measures.was_capped, team.records))
+    if cut > 0.05 and long <= 2 * _LONG_ANSWER:
+        return None  # someone has already chosen a tight cap
+    cap = max(150, round(min(percentile(lengths, 75), long / 2) / 50) * 50)
+    return Cause(
+        "decode",
+        "cap",
+        "Shorten long answers",
+        f"Answers run to {median(lengths):,.0f} tokens, and {long:,.0f} at p95.",
+        f"Ask for brevity, and cap them at {cap}. The cap alone would cut off"
+        f" {fmean(length > cap for length in lengths):.0%} of today's answers.",
+        segment=lambda trip: trip.decode,
+        without=lambda trip: with_answer_cut(trip, cap),
+        levers={"max_tokens": cap, "brevity": True},
+        measure="total",
+        changes_answers=True,
+    )
+
+
+def slow_decoding(team: Evidence) -> Cause | None:
+    rates = [record.decode_tps for record in team.records if record.decode_tps]
+    judged = [r.looks_simple for r in team.records if r.looks_simple is not None]
+    if not rates or median(rates) >= _SLOW_DECODE_TPS or team.is_batch:
+        return None
+    simple = f" {fmean(judged):.0%} of requests look simple." if judged else ""
+    return Cause(
+        "decode",
+        "route",
+        "Use a faster model",
+        f"A single stream gets {median(rates):.0f} tok/s, which readers notice.{simple}",
+        "Name a small model for simple requests, or run fewer streams on each replica."
+        " The gain assumes twice the speed; `gateway probe` measures a candidate.",
+        segment=lambda trip: trip.decode,
+        without=lambda trip: replace(trip, decode=trip.decode / 2),
+        levers={"route": {"simple": "small"}},
+        measure="total",
+        is_ceiling=True,
+        changes_answers=True,
+    )
+
+
+def reasoning(team: Evidence) -> Cause | None:
+    thinkers = [trip.record for trip in team.trips if trip.reasoning]
+    if not thinkers:
+        return None
+    efforts = Counter(record.levers.get("effort") or record.effort for record in thinkers)
+    effort = efforts.most_common(1)[0][0]
+    counts = [record.reasoning_tokens for record in thinkers if record.reasoning_tokens]
+    spent = f"for {median(counts):,.0f} tokens " if counts else ""
+    unmarked = "" if effort else " The model needs `reasoning: true` for the ceiling to apply."
+    return Cause(
+        "reasoning",
+        "effort",
+        "Lower the reasoning effort",
+        f"The model thinks {spent}before it answers{f', at effort {effort}' if effort else ''}.",
+        f"Put a ceiling on the effort, or use a model that does not reason.{unmarked}",
+        segment=lambda trip: trip.reasoning,
+        without=lambda trip: replace(trip, reasoning=0),
+        levers={"max_effort": "none" if effort in ("low", "minimal") else "low"},
+        is_ceiling=True,
+        changes_answers=True,
+    )

@@ -1,0 +1,107 @@
+"""Reading a period from the store: the widest rollups that fit, and records at its edges."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gateway.store.base import Snapshot
+from gateway.store.rollup import (
+    KEPT_S,
+    Group,
+    Rollup,
+    by_group,
+    finest_span,
+    headline_of,
+    rollup_of,
+)
+from gateway.timing.record import Record
+
+_MAX_EDGE_RECORDS = 5000
+_MAX_POINTS = 100
+
+
+class Detail(NamedTuple):
+    of_rollup: Callable[[bytes], Rollup]
+    of_records: Callable[[list[Record]], Rollup]
+
+
+FULL = Detail(Rollup.decode, rollup_of)
+HEADLINE = Detail(Rollup.decode_headline, headline_of)
+
+
+@dataclass
+class Period:
+    since: float  # earlier than asked, where the edge could be read only as a whole rollup
+    groups: dict[Group, Rollup]
+
+
+class Reader:
+    def __init__(self, snapshot: Snapshot, team: str | None, earliest: float, now: float) -> None:
+        self._snapshot = snapshot
+        self._team = team
+        self._now = now
+        self._loose = list(snapshot.loose_records(earliest, math.inf, team))
+
+    def period(self, since: float, until: float, detail: Detail) -> Period:
+        """`until` is infinite for a period that runs to the present."""
+        groups: defaultdict[Group, Rollup] = defaultdict(Rollup)
+        since, start, records = self._edge(since, math.ceil)
+        if until == math.inf:
+            end = (self._now // max(KEPT_S) + 2) * max(KEPT_S)
+        else:
+            until, end, trailing = self._edge(until, math.floor)
+            records += trailing
+        if start > end:  # both edges lie inside one rollup
+            records = list({record.id: record for record in records}.values())
+        for span, first, last in _cover(start, end, sorted(KEPT_S, reverse=True)):
+            for _, group, body in self._snapshot.rollups(span, first, last, self._team):
+                groups[group].merge(detail.of_rollup(body))
+        inside = (record for record in records + self._loose if since <= record.at < until)
+        for group, members in by_group(inside).items():
+            groups[group].merge(detail.of_records(members))
+        return Period(since, groups)
+
+    def series(self, since: float) -> tuple[int, dict[tuple[int, Group], Rollup]]:
+        """The step in seconds, and the headline figures by each step's start and group."""
+        kept = [span for span in KEPT_S if span >= finest_span(since, self._now)]
+        step = next((s for s in kept if (self._now - since) / s <= _MAX_POINTS), kept[-1])
+        since = since // step * step
+        points: defaultdict[tuple[int, Group], Rollup] = defaultdict(Rollup)
+        for start, group, body in self._snapshot.rollups(step, since, math.inf, self._team):
+            points[start, group] = Rollup.decode_headline(body)
+        steps = defaultdict(list)
+        for record in self._loose:
+            if record.at >= since:
+                steps[int(record.at // step) * step].append(record)
+        for start, records in steps.items():
+            for group, members in by_group(records).items():
+                points[start, group].merge(headline_of(members))
+        return step, points
+
+    def _edge(
+        self, at: float, inwards: Callable[[float], int]
+    ) -> tuple[float, float, list[Record]]:
+        """Where the period really ends, where its rollups do, and the records between the two."""
+        span = finest_span(at, self._now)
+        boundary = inwards(at / span) * span
+        since, until = sorted((at, boundary))
+        records = self._snapshot.rolled_records(since, until, self._team, _MAX_EDGE_RECORDS)
+        if records is None:
+            return at // span * span, at // span * span, []
+        return at, boundary, records
+
+
+def _cover(start: float, end: float, spans: list[int]) -> Iterator[tuple[int, float, float]]:
+    """Runs of rollups that tile the period, each as span, start and end."""
+    if start >= end or not spans:
+        return
+    span, *finer = spans
+    first, last = math.ceil(start / span) * span, end // span * span
+    if first >= last:
+        yield from _cover(start, end, finer)
+    else:
+        yield span, first, last
+        yield from _cover(start, first, finer)
+        yield from _cover(last, end, finer)

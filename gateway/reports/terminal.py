@@ -1,0 +1,102 @@
+"""The report for a terminal."""
+
+from rich import box
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from gateway.reports import content
+from gateway.reports.figures import Figures
+from gateway.reports.summary import Report
+from gateway.reports.words import duration, printable
+
+# Each part has a mark of its own, so that the bar survives a pipe or a terminal without colour.
+_LOOKS = {
+    "app": ("a", "orange3"),
+    "gateway": ("g", "grey62"),
+    "moderation": ("m", "hot_pink"),
+    "retrieval": ("s", "cyan"),
+    "rerank": ("k", "yellow"),
+    "queue": ("q", "red"),
+    "network": ("n", "grey74"),
+    "prefill": ("▓", "dodger_blue2"),
+    "reasoning": ("░", "medium_purple"),
+    "decode": ("█", "green"),
+    "post": ("p", "olive"),
+}
+_PLAIN_MARKS = {"▓": "#", "░": "~", "█": "="}
+_LABEL_WIDTH = 13
+
+
+def plain_console(*, stderr: bool = False) -> Console:
+    """One that reads no markup in names, and does not squeeze tables for a pipe."""
+    console = Console(highlight=False, markup=False, emoji=False, stderr=stderr)
+    if not console.is_terminal:
+        console.width = max(console.width, 132)
+    return console
+
+
+def print_report(report: Report, console: Console) -> None:
+    if not report["teams"]:
+        console.print(content.NOTHING)
+    for team in report["teams"]:
+        small = " (small sample)" if team["small_sample"] else ""
+        title = f"{printable(team['team'])}: {content.counts(team)}{small}"
+        console.print(Text(title, style="bold"), end="\n\n")
+        _print_bars(team, console)
+        for number, advice in enumerate(team["advice"], 1):
+            console.print(Text(f"  {number}. {printable(advice['title'])}", style="bold"))
+            console.print(Padding(Text(printable(advice["text"])), (0, 0, 1, 5), expand=False))
+            if advice["yaml"]:
+                lines = "\n".join(map(printable, advice["yaml"].splitlines()))
+                console.print(Padding(Text(lines, style="cyan"), (0, 0, 1, 5), expand=False))
+        for table in (content.timings(team), content.groups(team), content.policies(team)):
+            print_table(table, console)
+        for name, value in content.facts(team):
+            console.print(Text(f"  {name + ':':<27}{printable(value)}"))
+        for caveat in content.caveats(team):
+            console.print(Text(f"  {caveat}", style="dim"))
+        console.print()
+
+
+def print_table(table: content.Table, console: Console) -> None:
+    if not table.rows:
+        return
+    # Figures are never cut short: a table too wide for the terminal goes on below itself.
+    cells = [[printable(cell) for cell in row] for row in (table.head, *table.rows)]
+    widths = [min(40, max(map(len, column))) + 3 for column in zip(*cells, strict=True)]
+    labels = list(range(table.labels))
+    pages = [labels.copy()]
+    for column in range(table.labels, len(widths)):
+        if pages[-1] != labels and sum(widths[c] for c in [*pages[-1], column]) >= console.width:
+            pages.append(labels.copy())
+        pages[-1].append(column)
+    for page in pages:
+        drawn = Table(box=box.SIMPLE_HEAD, show_edge=False)
+        for column in page:
+            justify = "left" if column < table.labels else "right"
+            drawn.add_column(cells[0][column], justify=justify, overflow="fold", max_width=40)  # type: ignore[arg-type]
+        for row in cells[1:]:
+            drawn.add_row(*(Text(row[column]) for column in page))
+        console.print(Padding(drawn, (0, 0, 1, 1), expand=False))
+
+
+def _print_bars(team: Figures, console: Console) -> None:
+    longest = max((bar["total_ms"] for bar in team["bars"].values()), default=0)
+    room = max(10, min(console.width, 100) - _LABEL_WIDTH - 12)
+    for name, bar in team["bars"].items() if longest else ():
+        line, legend = Text(f"  {content.BAR_NAMES[name]:<{_LABEL_WIDTH - 2}}"), []
+        reached, drawn = 0.0, 0
+        for part, ms in content.bar_parts(bar["segments_ms"]).items():
+            mark, colour = _LOOKS.get(content.part_of(part), (".", "grey50"))
+            if not console.encoding.startswith("utf"):
+                mark = _PLAIN_MARKS.get(mark, mark)
+            reached += ms
+            cells = round(reached / longest * room) - drawn
+            drawn += cells
+            line.append(mark * cells, style=colour)
+            legend.append(Text.assemble((mark, colour), f" {printable(part)} {duration(ms)}"))
+        console.print(line.append(f" {duration(bar['total_ms'])}"))
+        console.print(Padding(Text("  ").join(legend), (0, 0, 0, _LABEL_WIDTH), expand=False))
+    console.print()

@@ -1,0 +1,36 @@
+"""Figures and names as people read them, the same in every format."""
+
+from datetime import UTC, datetime
+
+UNKNOWN = "\u2013"
+
+
+def duration(ms: float | None) -> str:
+    if ms is None:
+        return UNKNOWN
+    if ms >= 999.5:
+        return f"{ms / 1000:,.{2 if ms < 9995 else 1}f} s"
+    return f"{ms:.{0 if ms >= 10 else 1 if ms >= 1 else 2}f} ms"
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return UNKNOWN
+    return f"{value:,.0f}" if value >= 10 or value == int(value) else f"{value:.1f}"
+
+
+def percent(share: float | None) -> str:
+    if share is None:
+        return UNKNOWN
+    return f"{share:.1%}" if 0.0005 <= share < 0.01 or 0.99 < share < 1 else f"{share:.0%}"
+
+
+def moment(at: float, pattern: str = "%Y-%m-%d %H:%M:%S") -> str:
+    return datetime.fromtimestamp(at, UTC).strftime(pattern)
+
+
+def printable(text: str) -> str:
+    """Control characters are shown as escapes, so that a name cannot drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

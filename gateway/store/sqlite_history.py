@@ -1,0 +1,110 @@
+"""Reading the SQLite store for reports, and keeping its rollups."""
+
+import contextlib
+import sqlite3
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from gateway.store.rollup import Group, Rollup, rollups_by_period
+from gateway.store.sqlite_file import MAX_RARITY, connect, migrate, translating_errors
+from gateway.timing.record import Record, decode_record
+
+_BATCH = 20_000
+_IN_PERIOD = "at >= ?1 AND at < ?2 AND (?3 IS NULL OR team = ?3)"
+_LAST_ROLLED = "(SELECT seq FROM rolled_up)"
+_ONE_ROLLUP = "span = ? AND start = ? AND team = ? AND rule = ? AND model = ? AND policy = ?"
+
+
+@dataclass(frozen=True)
+class SqliteHistory:
+    path: Path
+
+    @contextlib.contextmanager
+    def snapshot(self) -> Iterator["SqliteSnapshot"]:
+        with translating_errors(self.path), contextlib.closing(self._connect()) as db:
+            db.execute("BEGIN")
+            yield SqliteSnapshot(db)
+
+    def roll_up(self) -> None:
+        with translating_errors(self.path), contextlib.closing(self._connect()) as db:
+            while _roll_up_batch(db) == _BATCH:
+                pass
+
+    def _connect(self) -> sqlite3.Connection:
+        if self.path.exists():
+            return connect(self.path)
+        db = sqlite3.connect(":memory:")  # looking for records leaves no file behind
+        migrate(db, self.path)
+        return db
+
+
+def _roll_up_batch(db: sqlite3.Connection) -> int:
+    """The work is done before the write lock is taken, so that writers wait only for the write."""
+    with db:
+        db.execute("BEGIN")
+        (last,) = db.execute(f"SELECT {_LAST_ROLLED}").fetchone()
+        sql = "SELECT seq, CAST(body AS BLOB) FROM records WHERE seq > ? ORDER BY seq LIMIT ?"
+        rows = db.execute(sql, (last, _BATCH)).fetchall()
+        records = [decode_record(body) for _, body in rows]
+        merged = []
+        for (span, start, group), rollup in rollups_by_period(records, time.time()).items():
+            key = (span, start, *group)
+            if row := db.execute(f"SELECT body FROM rollups WHERE {_ONE_ROLLUP}", key).fetchone():
+                rollup.merge(Rollup.decode(row[0]))
+            merged.append((*key, rollup.encode()))
+    if not rows:
+        return 0
+    with db:
+        claim = db.execute("UPDATE rolled_up SET seq = ? WHERE seq = ?", (rows[-1][0], last))
+        if not claim.rowcount:
+            return 0  # another worker got there first, and goes on from there
+        db.executemany("INSERT OR REPLACE INTO rollups VALUES (?, ?, ?, ?, ?, ?, ?)", merged)
+    return len(rows)
+
+
+class SqliteSnapshot:
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    def rollups(
+        self, span: int, since: float, until: float, team: str | None
+    ) -> Iterator[tuple[int, Group, bytes]]:
+        sql = (
+            "SELECT start, team, rule, model, policy, body FROM rollups"
+            " WHERE span = ?4 AND start >= ?1 AND start < ?2 AND (?3 IS NULL OR team = ?3)"
+        )
+        for start, *group, body in self._db.execute(sql, (since, until, team, span)):
+            yield start, Group(*group), body
+
+    def loose_records(self, since: float, until: float, team: str | None) -> Iterator[Record]:
+        where = f"NOT INDEXED WHERE seq > {_LAST_ROLLED} AND {_IN_PERIOD}"
+        return self._records(where, since, until, team)
+
+    def rolled_records(
+        self, since: float, until: float, team: str | None, limit: int
+    ) -> list[Record] | None:
+        where = f"INDEXED BY records_by_time WHERE seq <= {_LAST_ROLLED} AND {_IN_PERIOD} LIMIT ?4"
+        sql = f"SELECT count(*) FROM (SELECT 1 FROM records {where})"
+        if self._db.execute(sql, (since, until, None, limit + 1)).fetchone()[0] > limit:
+            return None
+        return list(self._records(where, since, until, team, limit))
+
+    def sample(self, since: float, until: float, team: str, size: int) -> list[Record]:
+        where = (
+            "INDEXED BY records_by_rarity WHERE team = ? AND rarity = ? AND at >= ? AND at < ?"
+            " LIMIT ?"
+        )
+        found: list[Record] = []
+        for rarity in range(MAX_RARITY, -1, -1):
+            if len(found) < size:
+                found += self._records(where, team, rarity, since, until, 4 * size)
+        return sorted(found, key=lambda record: record.at)
+
+    def record(self, request_id: str) -> Record | None:
+        return next(self._records("WHERE id = ?", request_id), None)
+
+    def _records(self, where: str, *arguments: object) -> Iterator[Record]:
+        rows = self._db.execute(f"SELECT CAST(body AS BLOB) FROM records {where}", arguments)
+        return (decode_record(body) for (body,) in rows)

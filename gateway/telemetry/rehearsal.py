@@ -1,0 +1,99 @@
+"""Noting what routing and a stable prefix would do, since a record cannot keep the text to ask.
+
+It runs the live planner, after the reply has gone and on as many requests as a small allowance of
+CPU covers: all of them in light traffic, and a sample under load.
+"""
+
+import dataclasses
+import itertools
+import logging
+import math
+from collections.abc import Iterator
+from typing import cast
+
+from gateway.bounded import LRU
+from gateway.exchange import Exchange
+from gateway.observers import Observer
+from gateway.planning import Planner
+from gateway.policy.compiled import Model, Policy
+from gateway.policy.levers import Levers, Prefix
+from gateway.policy.routing import Route
+from gateway.timing.timeline import Timeline, now
+from gateway.wire import reasoning
+from gateway.wire.conversation import Conversation
+from gateway.wire.jsoncodec import encode
+from gateway.wire.request import LIMIT_FIELDS, Generation
+
+log = logging.getLogger(__name__)
+
+_CPU_SHARE = 0.005  # for all teams together
+_BURST_S = 0.1  # for each
+_LARGEST_REQUEST = 400_000  # bytes; a larger one would hold up other streams
+_REMEMBERED_PREFIXES = 20_000
+_STAND_IN = "(a small model)"
+_LEVERS = Levers(route=Route(simple=_STAND_IN), prefix=Prefix(move_volatile=True))
+
+
+class Rehearsal(Observer):
+    def __init__(self) -> None:
+        self._planner = Planner()  # its own, so that the live levers learn nothing from this
+        self._seen: LRU[int, bool] = LRU(_REMEMBERED_PREFIXES)
+        self._next_turn: dict[str, float] = {}  # by team, so the policy bounds it
+
+    def finished(self, exchange: Exchange) -> None:
+        record, plan = exchange.record, exchange.plan
+        if not (plan and plan.origin and exchange.attempt):
+            return
+        asked, request = cast("tuple[Model, Generation]", plan.origin)
+        if not request.body.keys().isdisjoint(LIMIT_FIELDS):
+            record.asked_limit = request.output_limit()
+        if asked.profile.reasoning or "reasoning" in record.stages_ms:
+            record.effort = reasoning.effort_in_force(request.body, asked.profile)
+        started, turn = now(), self._next_turn.get(exchange.team, -math.inf)
+        if started < turn or record.outcome != "ok" or exchange.request_size > _LARGEST_REQUEST:
+            return
+        if isinstance(request, Conversation):
+            try:
+                self._rehearse(exchange, request, asked)
+            except Exception:  # the request never asked for these levers, and needs its record
+                log.debug("Request %s could not be rehearsed.", record.id, exc_info=True)
+            share = _CPU_SHARE / max(1, len(self._next_turn))
+            earliest = max(turn, started - _BURST_S / share)
+            self._next_turn[exchange.team] = earliest + (now() - started) / share
+
+    def _rehearse(self, exchange: Exchange, request: Conversation, asked: Model) -> None:
+        policy, record = _with_stand_in(exchange.policy, asked), exchange.record
+        timeline = Timeline.unrecorded()
+        plan = self._planner.plan(policy, exchange.team, _LEVERS, asked, request, timeline)
+        record.looks_simple = plan.model.name == _STAND_IN
+        if isinstance(planned := plan.request, Conversation):
+            text = encode(planned.tools).decode() + "\n".join(turn.text for turn in planned.turns())
+            record.cacheable_share = round(self._seen_before(exchange.team, text) / len(text), 3)
+
+    def _seen_before(self, team: str, text: str) -> int:
+        """The length of the longest start of `text` that an earlier prompt of the team had too."""
+        name, known = hash(team), 0
+        for start, end in itertools.pairwise(_marks(len(text))):
+            name = hash((name, text[start:end]))
+            if self._seen.get(name):
+                known = end
+            else:
+                self._seen.put(name, True)
+        return known
+
+
+def _marks(length: int) -> Iterator[int]:
+    """Places at which prompts are compared, 2% apart, so that a long one has few."""
+    mark = 0
+    while mark <= length:
+        yield mark
+        mark += max(64, mark // 50)
+
+
+def _with_stand_in(policy: Policy, asked: Model) -> Policy:
+    """A small model that can do whatever the asked one can, so that only the text decides."""
+    profile = asked.profile.model_copy(
+        update={"context_tokens": 2**30, "tools": True, "vision": True}
+    )
+    stand_in = dataclasses.replace(asked, name=_STAND_IN, profile=profile)
+    return dataclasses.replace(policy, models={_STAND_IN: stand_in})

@@ -1,0 +1,94 @@
+"""OpenTelemetry spans: one for each request, and one below it for each stage. They hold no text."""
+
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from gateway import __version__
+from gateway.exchange import Exchange
+from gateway.observers import Observer
+
+_OPERATIONS = {"/v1/completions": "text_completion", "/v1/embeddings": "embeddings"}
+_OPERATIONS |= dict.fromkeys(("/v1/chat/completions", "/v1/responses", "/v1/messages"), "chat")
+_PROVIDERS = {"azure": "azure.ai.openai", "gemini": "gcp.gemini"}
+
+
+class Tracing(Observer):
+    """The exporter, the sampler and the resource follow the standard `OTEL_*` variables."""
+
+    def __init__(self) -> None:
+        ours = {"service.name": "latency-gateway", "service.version": __version__}
+        resource = Resource.create(ours).merge(OTELResourceDetector().detect())
+        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+        self._tracer = self._provider.get_tracer("gateway", __version__)
+        self._propagator = TraceContextTextMapPropagator()
+        self._spans: dict[str, trace.Span] = {}
+
+    def began(self, exchange: Exchange) -> None:
+        record = exchange.record
+        self._spans[record.id] = span = self._tracer.start_span(
+            record.route,
+            self._propagator.extract(exchange.forwarded),
+            trace.SpanKind.SERVER,
+            start_time=int(record.at * 1e9),
+        )
+        # Whatever is called for this request now sees the gateway's span as its parent.
+        self._propagator.inject(exchange.forwarded, trace.set_span_in_context(span))
+
+    def finished(self, exchange: Exchange) -> None:
+        record = exchange.record
+        span = self._spans.pop(record.id, None)
+        if span is None or not span.is_recording():
+            return
+        record.trace_id = trace.format_trace_id(span.get_span_context().trace_id)
+        arrived, inside = int(record.at * 1e9), trace.set_span_in_context(span)
+        for stage, ms in record.stages_ms.items():
+            start = arrived + int(record.starts_ms.get(stage, 0) * 1e6)
+            marks = {"gateway.estimated": True} if stage in record.estimated else None
+            child = self._tracer.start_span(stage, inside, attributes=marks, start_time=start)
+            child.end(start + int(ms * 1e6))
+        if operation := _OPERATIONS.get(record.route):
+            span.update_name(f"{operation} {record.asked_model or ''}".strip())
+        span.set_attributes(_attributes(exchange))
+        if record.outcome == "error":
+            span.set_status(trace.StatusCode.ERROR)
+        span.end(arrived + int((record.total_ms or 0) * 1e6))
+
+    def close(self) -> None:
+        """Blocks while the last spans are sent."""
+        self._provider.shutdown()
+
+
+def _attributes(exchange: Exchange) -> dict[str, Any]:
+    record, plan = exchange.record, exchange.plan
+    kind = plan.model.backend.kind if plan else None
+    attributes = {
+        "gen_ai.operation.name": _OPERATIONS.get(record.route),
+        "gen_ai.provider.name": kind and _PROVIDERS.get(kind, kind),
+        "gen_ai.request.model": record.asked_model,
+        "gen_ai.request.max_tokens": plan.limit if plan else None,
+        "gen_ai.request.stream": record.streamed,
+        "gen_ai.response.model": record.model,
+        "gen_ai.response.finish_reasons": record.finish_reason and [record.finish_reason],
+        "gen_ai.response.time_to_first_chunk": record.ttft_ms and record.ttft_ms / 1000,
+        "gen_ai.usage.input_tokens": record.input_tokens,
+        "gen_ai.usage.output_tokens": record.output_tokens,
+        "gen_ai.usage.reasoning.output_tokens": record.reasoning_tokens,
+        "gen_ai.usage.cache_read.input_tokens": record.cached_tokens,
+        "http.route": record.route,
+        "http.response.status_code": record.status,
+        "error.type": record.error,
+        "gateway.request_id": record.id,
+        "gateway.team": record.team,
+        "gateway.rule": record.rule,
+        "gateway.policy": record.policy,
+        "gateway.outcome": record.outcome,
+        **{f"gateway.lever.{name}": value for name, value in record.levers.items()},
+    }
+    return {name: value for name, value in attributes.items() if value is not None}

@@ -1,0 +1,64 @@
+"""Which requests count towards which figure. Reports and metrics share these rules."""
+
+from gateway.timing.record import Record
+
+PREFETCH_ROUTE = "/gateway/prefetch"
+_GENERATING = frozenset(
+    {"/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/completions"}
+)
+_TIMED_OUT = (408, 504)
+_SLOW_FAILURE_MS = 1000
+
+
+def is_request(record: Record) -> bool:
+    """A prefetch or the acceptance of a job is recorded, but asks no model for anything."""
+    return not record.route.startswith("/gateway/")
+
+
+def is_timed(record: Record) -> bool:
+    """A quick refusal would make a team look fast. One that kept its client waiting counts."""
+    if record.total_ms is None or not is_request(record):
+        return False
+    if record.outcome == "ok" or record.outcome == "abandoned":
+        return True
+    return record.outcome == "error" and (
+        record.ttft_ms is not None
+        or record.status in _TIMED_OUT
+        or record.total_ms >= _SLOW_FAILURE_MS
+    )
+
+
+def first_token_ms(record: Record) -> float | None:
+    """For a request that ended with no token, the time it lasted: its TTFT is at least that."""
+    if record.ttft_ms is not None:
+        return record.ttft_ms
+    return record.total_ms if record.route in _GENERATING else None
+
+
+def fresh_tokens(record: Record) -> int | None:
+    """The input tokens that the backend is not known to have had in its cache."""
+    if record.input_tokens is None:
+        return None
+    return max(0, record.input_tokens - (record.cached_tokens or 0))
+
+
+def shows_model_speed(record: Record) -> bool:
+    """Whether a model was seen to read this prompt and then write, at the first attempt."""
+    stages = record.stages_ms
+    return (
+        record.outcome == "ok"
+        and record.attempts == 1
+        and not record.replayed
+        and "decode" in stages
+        and "prefill" in stages
+    )
+
+
+def was_capped(record: Record) -> bool:
+    """Cut off by a rule's cap, as opposed to the client's own limit."""
+    cut = record.finish_reason in ("length", "max_tokens", "max_output_tokens", "incomplete")
+    return cut and "cap" in record.levers
+
+
+def was_routed(record: Record) -> bool:
+    return "route" in record.levers and record.levers["route"] == record.model != record.asked_model

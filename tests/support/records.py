@@ -1,0 +1,49 @@
+"""Records made to order, for what is tested from the store onwards."""
+
+import random
+import time
+
+from benchmarks.rig.history import store_records
+from gateway.reports.summary import build_report
+from gateway.timing.record import RECORD_VERSION, Record
+
+_chance = random.Random(0)
+
+
+def record(stages=None, *, ago=60, starts=None, policy="p1", **fields):
+    """The stages run one after another, except those that `starts` places."""
+    stages = stages or {"connect": 0.1, "prefill": 100, "decode": 100}
+    placed, clock = {}, 0.0
+    for name, ms in stages.items():
+        placed[name] = (starts or {}).get(name, clock)
+        clock = max(clock, placed[name] + ms)
+    usual = {
+        "route": "/v1/chat/completions",
+        "team": "a",
+        "rule": "main-rule",
+        "asked_model": "big",
+        "model": "big",
+        "backend": "main",
+        "streamed": True,
+        "status": 200,
+        "outcome": "ok",
+        "ttft_ms": placed.get("decode"),
+        "total_ms": clock,
+        "input_tokens": 200,
+        "output_tokens": 20,
+        "decode_tps": 200,
+    }
+    return Record(
+        RECORD_VERSION,
+        f"req_{_chance.getrandbits(108):027x}",
+        time.time() - ago,
+        policy=policy,
+        stages_ms=stages,
+        starts_ms=placed,
+        **usual | fields,
+    )
+
+
+def team_report(folder, records, since_s=3600, *, roll_up=True):
+    history = store_records(folder, records, roll_up=roll_up).history
+    return build_report(history, since_s, None)["teams"][0]

@@ -1,0 +1,104 @@
+"""Advice names the cause, and is silent without one."""
+
+import asyncio
+import random
+
+import pytest
+import yaml
+
+from benchmarks.rig.traffic import planted_teams, play, policy_for, simulator_for
+from tests.support.gateway import in_thread
+from tests.support.policies import parse, policy_text
+from tests.support.records import record, team_report
+
+
+def test_the_first_advice_names_each_planted_cause(serve, cleanup):
+    teams = planted_teams()
+    url = cleanup.enter_context(in_thread(simulator_for(teams, seed=0).serving()))
+    gateway = serve(text=yaml.safe_dump(policy_for(teams, url)))
+    asyncio.run(play(gateway.url, teams, 20, seed=0))
+    report = gateway.get("/gateway/report", "key-admin").json()
+    levers = {team["team"]: [a["lever"] for a in team["advice"]] for team in report["teams"]}
+    del levers["healthy"]  # a busy test machine can slow it for real; records stand in below
+    assert {name: found[0] for name, found in levers.items()} == {n: teams[n].lever for n in levers}
+
+
+def many(stages, count=200, **fields):
+    chance = random.Random(1)
+    return [
+        record({name: ms * chance.lognormvariate(0, 0.3) for name, ms in stages.items()}, **fields)
+        for _ in range(count)
+    ]
+
+
+MODEL = {"connect": 0.1, "prefill": 300, "decode": 400}
+SLOW_PREFILL = MODEL | {"prefill": 2000}
+COLD = {"input_tokens": 3000, "cached_tokens": 0}
+
+
+@pytest.mark.parametrize(
+    "records",
+    [
+        many(MODEL),
+        many(MODEL, concurrency=40),
+        many({"rerank": 20, **MODEL}),
+        many(SLOW_PREFILL, miss_cause="first_seen", cacheable_share=0.02, **COLD),
+        many({"rerank": 900, **MODEL}, count=5),
+        many({"queue": 9000, **MODEL}, priority="batch", streamed=False),
+        many({"rerank": 900, **MODEL}, ago=900) + many(MODEL, policy="p2"),
+    ],
+    ids="healthy busy small-stage unique-prompts too-few batch already-fixed".split(),
+)
+def test_silence(tmp_path, records):
+    assert team_report(tmp_path, records)["advice"] == []
+
+
+@pytest.mark.parametrize(
+    ("lever", "records", "changes_answers"),
+    [
+        ("prefix", many(SLOW_PREFILL, miss_cause="system_changed", miss_line=3, **COLD), True),
+        ("trim", many(SLOW_PREFILL, input_tokens=30_000), True),
+        ("cap", many(MODEL | {"decode": 9000}, output_tokens=900), True),
+        ("route", many(MODEL | {"decode": 9000}, decode_tps=8), True),
+        ("stream", many(MODEL | {"decode": 9000}, output_tokens=900, streamed=False), False),
+        ("effort", many({"prefill": 200, "reasoning": 3000, "decode": 300}), True),
+        ("rerank", many({"retrieval": 150, "rerank": 700, **MODEL}), True),
+        ("retrieval", many({"retrieval": 700, "rerank": 300, **MODEL}), True),
+        ("moderation", many({"moderation": 400, **MODEL}, rule="default"), False),
+        ("queue", many({"queue": 900, **MODEL}, concurrency=8), False),
+        ("queue", many(SLOW_PREFILL, backend_ms={"queue": 1700}, concurrency=8), False),
+        ("hedge", many(MODEL) + many(MODEL | {"prefill": 5000}, count=20), False),
+        ("network", many(MODEL, network_ms=250), False),
+        ("application", many(MODEL, app_ms={"rewrite": 900}), False),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_largest_segment_comes_first_with_yaml_that_loads(
+    tmp_path, lever, records, changes_answers
+):
+    first = team_report(tmp_path, records)["advice"][0]
+    assert (first["lever"], "gateway eval" in first["text"]) == (lever, changes_answers)
+    assert first["gain"]["after_ms"] < first["gain"]["before_ms"]
+    search = "retrieval: {source: search, rerank: {backend: main}}"
+    services = f"defaults: {{{search}, moderation: {{backend: main}}}}"
+    policy = yaml.safe_load(policy_text(extra=services))
+    before = parse(yaml.safe_dump(policy)).hash
+    fragment = yaml.safe_load(first["yaml"] or "{}")
+    for rule in fragment.get("rules", ()):
+        policy["rules"][0] |= rule
+    for name, keys in fragment.get("backends", {}).items():
+        policy["backends"][name] |= keys
+    assert (parse(yaml.safe_dump(policy)).hash != before) == (first["yaml"] is not None)
+
+
+def test_a_gain_is_only_the_part_that_was_waited_for(tmp_path):
+    stages = {"moderation": 500, "rerank": 900, "connect": 0.1, "prefill": 100, "decode": 50}
+    records = [record(stages, starts={"rerank": 0}) for _ in range(20)]
+    gain = team_report(tmp_path, records)["advice"][0]["gain"]
+    assert (gain["before_ms"], gain["after_ms"]) == pytest.approx((1000, 600), abs=1)
+
+
+def test_a_batch_team_is_judged_on_throughput(tmp_path):
+    records = many(MODEL | {"decode": 9000}, output_tokens=900, priority="batch", streamed=False)
+    [advice] = team_report(tmp_path, records)["advice"]
+    assert (advice["lever"], advice["gain"]["measure"]) == ("cap", "throughput")

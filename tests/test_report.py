@@ -1,0 +1,193 @@
+"""The report's figures, from records whose true values are known."""
+
+import asyncio
+import csv
+import io
+import math
+import sqlite3
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from rich.console import Console
+
+from benchmarks.rig.history import made_up_records, store_records
+from gateway.reports.spreadsheet import as_csv
+from gateway.reports.summary import build_report
+from gateway.reports.terminal import print_report
+from gateway.reports.web.views import as_html
+from gateway.store import bookkeeper
+from gateway.store.sketch import add_sketch, quantiles, sketch_of
+from gateway.store.sqlite import SqliteStore
+from gateway.timing.path import critical_path
+from tests.support.gateway import eventually
+from tests.support.records import record, team_report
+
+DAY = 86400
+DURATIONS = st.lists(st.just(0.0) | st.floats(0.001, 1e8), min_size=1)
+
+
+def exact(values, rank):
+    return sorted(values)[math.ceil(len(values) * rank / 100) - 1]
+
+
+@given(DURATIONS, DURATIONS)
+def test_merged_sketches_are_within_one_percent_of_exact(some, more):
+    add_sketch(sketch := sketch_of(some), sketch_of(more))
+    for rank in (5, 50, 95, 99):
+        found = quantiles(sketch, [rank])[f"p{rank}"]
+        assert found == pytest.approx(exact(some + more, rank), rel=0.01)
+
+
+@pytest.mark.parametrize("covered_s", [40, 5 * 3600, 28 * DAY])
+def test_a_period_holds_exactly_its_records_rolled_up_or_loose(tmp_path, covered_s):
+    now = time.time()
+    records = list(made_up_records(900, now - covered_s, now - 1))
+    store_records(tmp_path, records[0::3])
+    store_records(tmp_path, records[1::3])
+    history = store_records(tmp_path, records[2::3] + records[:9], roll_up=False).history
+    for since_s in (covered_s * 0.037, covered_s * 0.41, covered_s * 2):
+        report = build_report(history, since_s, None)
+        since = report["until"] - since_s
+        assert report["teams"]
+        for team in report["teams"]:
+            own = [r for r in records if r.team == team["team"]]
+            inside = [r.total_ms for r in own if r.at >= since]
+            before = sum(since - since_s <= r.at < since for r in own)
+            assert team["requests"] == len(inside) == sum(g["requests"] for g in team["groups"])
+            assert team["total_ms"]["p95"] == pytest.approx(exact(inside, 95), rel=0.01)
+            assert (team["previous"] or {"requests": 0})["requests"] == before
+
+
+def test_workers_that_roll_up_at_once_count_each_record_once(tmp_path):
+    history = store_records(tmp_path, [record() for _ in range(1500)], roll_up=False).history
+    with ThreadPoolExecutor(3) as workers:
+        list(workers.map(lambda _: history.roll_up(), range(3)))
+    assert build_report(history, 3600, None)["teams"][0]["requests"] == 1500
+
+
+def test_a_running_gateway_rolls_up_by_itself(serve, monkeypatch):
+    monkeypatch.setattr(bookkeeper, "_MAX_LOOSE", 3)
+    monkeypatch.setattr(bookkeeper, "_ROLL_UP_INTERVAL_S", 0.05)
+    gateway = serve()
+    for _ in range(3):
+        gateway.chat()
+    gateway.report()
+    db = sqlite3.connect(gateway.settings.data_dir / "gateway.sqlite3")
+    eventually(lambda: db.execute("SELECT seq FROM rolled_up").fetchone() == (3,), timeout=20)
+    db.close()
+    gateway.chat()
+    assert gateway.report()["a"]["requests"] == 4
+
+
+def test_retention_bounds_records_and_rollups(tmp_path):
+    store_records(tmp_path, [record(ago=9 * DAY), *(record() for _ in range(9))])
+    store = SqliteStore(tmp_path)
+
+    async def prune():
+        await store.prune(time.time() - 7 * DAY, max_records=4)
+        await store.close()
+
+    asyncio.run(prune())
+    team = build_report(store.history, 30 * DAY, None)["teams"][0]
+    assert (team["requests"], team["sampled"]) == (9, 4)
+
+
+def test_a_sample_is_bounded_and_even(tmp_path):
+    history = store_records(tmp_path, [record(ago=n) for n in range(3000)], roll_up=False).history
+    with history.snapshot() as snapshot:
+        sample = snapshot.sample(0, math.inf, "a", 300)
+    assert 300 <= len(sample) <= 700
+    assert time.time() - sample[len(sample) // 2].at == pytest.approx(1500, abs=200)
+
+
+@pytest.mark.parametrize(
+    ("stages", "starts", "waited_for"),
+    [
+        (
+            {"moderation": 100, "retrieval": 80, "rerank": 120, "prefill": 50},
+            {"retrieval": 0, "rerank": 80},
+            {"retrieval": 80, "rerank": 120, "prefill": 50},
+        ),
+        (
+            {"moderation": 300, "retrieval": 80, "prefill": 50},
+            {"retrieval": 0},
+            {"moderation": 300, "prefill": 50},
+        ),
+        (
+            {"moderation": 40, "prefill": 90, "decode": 10},
+            {"prefill": 0},
+            {"prefill": 90, "decode": 10},
+        ),
+    ],
+)
+def test_parallel_stages_are_not_counted_twice(tmp_path, stages, starts, waited_for):
+    made = record(stages, starts=starts)
+    assert critical_path(made) == waited_for | {"other": 0}
+    shares = {name: ms / made.total_ms for name, ms in waited_for.items()}
+    assert team_report(tmp_path, [made])["stage_shares"] == pytest.approx(shares, abs=1e-3)
+
+
+def test_requests_that_got_no_token_stay_in_the_tail_and_refusals_stay_out(tmp_path):
+    records = [record() for _ in range(90)]
+    records += [record({"prefill": 5000}, outcome="error", status=504) for _ in range(7)]
+    records += [record({"prefill": 9000}, outcome="abandoned", status=499) for _ in range(3)]
+    records += [record({"prefill": 1}, outcome="error", status=429) for _ in range(200)]
+    team = team_report(tmp_path, records)
+    assert team["ttft_ms"] == pytest.approx({"p50": 100, "p95": 5000, "p99": 9000}, rel=0.01)
+    assert (team["unanswered"], team["errors"], team["abandoned"]) == (10, 207, 3)
+    assert [request["outcome"] for request in team["slowest"][:4]] == ["abandoned"] * 3 + ["error"]
+
+
+def test_shares_speeds_and_prefetches(tmp_path):
+    cold = {"prompt_cache": "cold", "cached_tokens": 0, "miss_cause": "system_changed"}
+    records = [
+        record(finish_reason="length", levers={"cap": "20"}, budget_met=True, **cold),
+        record(finish_reason="length", hedged=True, budget_met=False, degraded=["cap"], **cold),
+        record(model="small", levers={"route": "small"}, prompt_cache="warm", cached_tokens=150),
+        record(replayed=True, decode_tps=9999, streamed=False, prefetches_used=["x"]),
+        *(record({"retrieval": 9000}, route="/gateway/prefetch") for _ in range(3)),
+    ]
+    team = team_report(tmp_path, records)
+    quarter = {name for name, share in team["shares"].items() if share == 0.25}
+    assert quarter == {"cut_off", "routed_small", "hedged", "degraded", "replayed"}
+    assert (team["requests"], team["small_sample"], team["budget"]["met_share"]) == (4, True, 0.5)
+    assert team["prefetches"] == {"sent": 3, "used": 1, "wasted": 2}
+    assert (team["cache"]["cached_share"], team["cache"]["cold"]["requests"]) == (0.25, 2)
+    assert team["cache"]["miss_causes"] == {"system_changed": 2}
+    figures = (team["decode_tps"], team["prefill_tps"], team["buffered"]["wait_ms"])
+    assert [found["p50"] for found in figures] == pytest.approx([200, 2000, 200], rel=0.01)
+    assert "retrieval" not in team["stages_ms"]
+
+
+def test_change_against_the_period_and_the_policy_before(tmp_path):
+    slow = {"prefill": 400, "decode": 100}
+    records = [record(slow, ago=5000), record(slow, ago=900), record(ago=600, policy="p2")]
+    team = team_report(tmp_path, [*records, record(ago=300, policy="p2")])
+    assert team["previous"]["change"]["ttft_ms"]["p50"] == pytest.approx(-0.75, abs=0.01)
+    assert team["policies"][-1]["change"]["ttft_ms"]["p95"] == pytest.approx(-0.75, abs=0.01)
+    assert team["policy_changes"] == [{"at": round(records[2].at, 3), "policy": "p2"}]
+    assert sum(point["requests"] for point in team["series"]) == 3
+
+
+def test_names_that_clients_make_up_are_bounded(tmp_path):
+    team = team_report(tmp_path, [record(model=f"m{n}", app_ms={f"s{n}": 1}) for n in range(300)])
+    assert sum(group["requests"] for group in team["groups"]) == 300
+    assert max(len(team["groups"]), len(team["stages_ms"])) <= 22
+
+
+def test_a_model_name_stays_text_in_every_format(tmp_path):
+    name = '=cmd|"x";@a<img src=x>[red]\x1b[2J'
+    history = store_records(tmp_path, [record(model=name)]).history
+    report = build_report(history, 3600, None)
+    page = as_html(report)
+    assert "&lt;img" in page
+    assert not any(part in page for part in ("<img", "<script", "<link", "http:", "https:"))
+    models = {row["model"] for row in csv.DictReader(io.StringIO(as_csv(report)))}
+    assert models == {"", "'=cmd|\"x\";'@a<img src=x>[red]\\x1b[2J"}
+    print_report(report, Console(file=(out := io.StringIO()), width=80))
+    assert "[red]\\x1b[2J" in out.getvalue()
+    assert "▓▓▓███" in out.getvalue()
+    assert "…" not in out.getvalue()
