@@ -1,0 +1,311 @@
+"""What each of a team's recorded requests would have been under another policy."""
+
+import contextlib
+import random
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from statistics import fmean, median
+from typing import Any
+
+from msgspec.structs import replace
+
+from gateway.errors import GatewayError
+from gateway.planning import Planner
+from gateway.policy.compiled import Model, Policy
+from gateway.policy.levers import Levers
+from gateway.policy.profiles import EFFORTS
+from gateway.reports.figures import RANKS, SMALL_SAMPLE
+from gateway.reports.trip import (
+    Speed,
+    Trip,
+    percentile,
+    speed_of,
+    visible_tokens,
+    with_answer_cut,
+)
+from gateway.timing import measures
+from gateway.timing.record import Record
+from gateway.timing.timeline import Timeline
+from gateway.wire import reasoning
+from gateway.wire.chat.request import ChatRequest
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    trip: Trip
+    model: str | None
+    is_cut_off: bool
+
+
+class Experience:
+    """What some records show of each model and stage."""
+
+    def __init__(self, records: list[Record]) -> None:
+        self.records = records
+        self.by_model: defaultdict[str | None, list[Record]] = defaultdict(list)
+        self.stages: defaultdict[str, list[float]] = defaultdict(list)
+        for record in records:
+            if record.outcome == "ok" and not record.replayed:
+                self.by_model[record.model].append(record)
+                for stage, ms in record.stages_ms.items():
+                    self.stages[stage].append(ms)
+        self.speeds = {model: speed_of(own) for model, own in self.by_model.items()}
+        self.simple = [r.looks_simple for r in records if r.looks_simple is not None]
+        self.cacheable = [r.cacheable_share for r in records if r.cacheable_share is not None]
+
+
+class Replay:
+    def __init__(
+        self,
+        policy: Policy,
+        team: str,
+        own: Experience,
+        everyone: Experience,
+        probed: Mapping[str, Speed],
+    ) -> None:
+        self._policy = policy
+        self._team = team
+        self._own = own
+        self._everyone = everyone
+        self._probed = probed
+        self._planner = Planner()
+        self._chance = random.Random(0)
+        self._notes: Counter[str] = Counter()
+        self._planned: dict[object, tuple[int | None, str | None]] = {}
+        self._thinking: dict[str, float | None] = {}
+
+    def of_team(self, trips: list[Trip]) -> dict[str, Any]:
+        recorded = [_Outcome(t, t.record.model, measures.was_capped(t.record)) for t in trips]
+        predicted = [self._replayed(outcome) for outcome in recorded]
+        moved = [old.model != new.model for old, new in zip(recorded, predicted, strict=True)]
+        notes = [f"{text} ({n:,} of {len(trips):,} requests)" for text, n in self._notes.items()]
+        if self._policy.teams and self._team not in self._policy.teams:
+            notes.insert(0, "The policy has no such team, so its requests would be refused.")
+        return {
+            "team": self._team,
+            "requests": len(trips),
+            "small_sample": len(trips) < SMALL_SAMPLE,
+            "recorded": _figures(recorded),
+            "predicted": _figures(predicted),
+            "rerouted_share": round(fmean(moved), 4),
+            "notes": notes,
+        }
+
+    def _replayed(self, recorded: _Outcome) -> _Outcome:
+        trip, record = recorded.trip, recorded.trip.record
+        try:
+            asked = self._policy.model(record.asked_model or "")
+        except GatewayError:
+            self._notes["The policy does not serve the model that was asked for."] += 1
+            return recorded
+        levers = self._policy.rule_for(self._team, asked).levers
+        if levers.mode == "observe":
+            levers = Levers()
+        self._note_unknowns(record, levers)
+        if record.replayed:
+            return recorded
+        model = self._route(record, asked, levers)
+        limit, effort = self._plan(record, model, levers)
+        trip = self._prepare(trip, levers)
+        trip = self._read_prompt(trip, model.name, levers)
+        trip, thoughts = self._reason(trip, model, effort)
+        is_cut_off = recorded.is_cut_off
+        if limit is not None and record.output_tokens and thoughts + visible_tokens(record) > limit:
+            is_cut_off = limit != record.asked_limit
+            trip = with_answer_cut(trip, round(limit - thoughts))
+            if thoughts > limit:
+                trip = replace(trip, reasoning=trip.reasoning * limit / thoughts)
+        elif is_cut_off and (limit is None or limit > (record.output_tokens or 0)):
+            self._notes["Answers that were cut off would run on, nobody knows how far."] += 1
+            is_cut_off = False
+        return _Outcome(trip, model.name, is_cut_off)
+
+    def _route(self, record: Record, asked: Model, levers: Levers) -> Model:
+        route = levers.route
+        if route is None or route.simple is None:
+            if record.attempts > 1 and not measures.was_routed(record):  # it failed over
+                with contextlib.suppress(GatewayError):
+                    return self._policy.model(record.model or "")
+            return asked
+        small = self._policy.models[route.simple]
+        if route.model_fields_set - {"simple"}:
+            self._notes["Routing is as recorded, or by the built-in router at its defaults."] += 1
+        if measures.was_routed(record) or record.observed.get("route") == small.name:
+            is_simple = True
+        elif "route" in record.reasons and not record.observed:
+            is_simple = False  # the live router saw it, and kept it
+        elif record.looks_simple is not None:
+            is_simple = record.looks_simple
+        elif self._own.simple:
+            is_simple = self._chance.choice(self._own.simple)
+        else:
+            self._notes["No record says which requests are simple, so none is rerouted."] += 1
+            is_simple = False
+        fits = (record.input_tokens or 0) < (small.profile.context_tokens or 8192)
+        return small if is_simple and (fits or record.model == small.name) else asked
+
+    def _plan(self, record: Record, model: Model, levers: Levers) -> tuple[int | None, str | None]:
+        """The output limit and the effort, from the live planner on a request with no text."""
+        key = (model.name, levers.max_tokens, levers.reasoning_headroom, levers.max_effort)
+        if (known := self._planned.get((key, record.asked_limit, record.effort))) is not None:
+            return known
+        body: dict[str, Any] = {"model": model.name, "messages": [{"role": "user", "content": ""}]}
+        if record.asked_limit is not None:
+            body["max_tokens"] = record.asked_limit
+        if record.effort and model.profile.reasoning:
+            body["reasoning_effort"] = record.effort
+        only = Levers.model_construct(
+            max_tokens=key[1], reasoning_headroom=key[2], max_effort=key[3]
+        )
+        result = (levers.max_tokens, record.effort)
+        with contextlib.suppress(GatewayError):  # a backend that has no Chat Completions
+            timeline = Timeline.unrecorded()
+            plan = self._planner.plan(
+                self._policy, self._team, only, model, ChatRequest(body), timeline
+            )
+            lowered = plan.tags.get("effort")
+            result = (plan.limit, lowered if lowered in EFFORTS else record.effort)
+        self._planned[key, record.asked_limit, record.effort] = result
+        return result
+
+    def _prepare(self, trip: Trip, levers: Levers) -> Trip:
+        retrieval, moderation = levers.retrieval, levers.moderation
+        reranker = retrieval.rerank if retrieval else None
+        return replace(
+            trip,
+            moderation=self._stage("moderation", trip.moderation, moderation),
+            retrieval=self._stage("retrieval", trip.retrieval, retrieval),
+            rerank=self._stage("rerank", trip.rerank, reranker),
+            speculative=moderation is not None and moderation.mode == "speculative",
+        )
+
+    def _stage(self, name: str, recorded_ms: float, options: Any) -> float:
+        if options is None:
+            return 0
+        if not recorded_ms and not self._own.stages[name]:
+            if seen := self._everyone.stages[name]:
+                self._notes[f"The time for {name} is borrowed from other teams."] += 1
+                recorded_ms = self._chance.choice(seen)
+            else:
+                self._notes[f"No record shows how long {name} takes, so it is left out."] += 1
+        elif not recorded_ms:
+            recorded_ms = self._chance.choice(self._own.stages[name])
+        return min(recorded_ms, float(options.timeout) * 1000)
+
+    def _read_prompt(self, trip: Trip, model: str, levers: Levers) -> Trip:
+        """Prefill and decode at the new model's speed, for the tokens that it would read."""
+        record = trip.record
+        had = measures.fresh_tokens(record)
+        if had is None:
+            if model != record.model or (levers.prefix and "prefix" not in record.stages_ms):
+                self._notes["Without token counts, the model's time is kept as it was."] += 1
+            return trip
+        fresh = self._fresh_tokens(record, had, levers)
+        if fresh == had and model == record.model:
+            return trip
+        new = self._speed(model, fresh)
+        old = new if model == record.model else self._speed(record.model, had)
+        if new is None:
+            self._notes[
+                f"Nothing shows the speed of '{model}', so no gain is counted. Measure it with"
+                " `gateway probe MODEL --format json`, and pass the file as --probe."
+            ] += 1
+            new = old
+        if old is None or new is None:
+            return trip
+        if not new.reaches(fresh):
+            self._notes[
+                f"No prompts of this length have gone to '{model}', so its prefill is extrapolated."
+                " --probe gives a better figure."
+            ] += 1
+        slower = old.decode_tps / new.decode_tps if old.decode_tps and new.decode_tps else 1
+        return replace(
+            trip,
+            prefill=trip.prefill * new.prefill(fresh) / old.prefill(had),
+            reasoning=trip.reasoning * slower,
+            decode=trip.decode * slower,
+        )
+
+    def _fresh_tokens(self, record: Record, fresh: float, levers: Levers) -> float:
+        tokens = record.input_tokens or 0
+        moves = bool(levers.prefix and levers.prefix.move_volatile)
+        moved = record.levers.get("prefix") == "moved"
+        if moved and not moves:
+            self._notes["Prompts whose volatile lines were moved are taken to miss the cache."] += 1
+            fresh = tokens
+        elif moves and not moved and record.cached_tokens is None:
+            self._notes["The backend reports no cached tokens, so no gain is counted."] += 1
+        elif moves and not moved and self._own.cacheable:
+            share = record.cacheable_share
+            share = self._chance.choice(self._own.cacheable) if share is None else share
+            if tokens * (1 - share) < fresh * 0.9:
+                fresh = tokens * (1 - share)
+        ceiling = levers.trim.max_input_tokens if levers.trim else None
+        if ceiling and tokens > ceiling:
+            self._notes["Trimming is taken to reach its limit, and to keep the cache warm."] += 1
+            fresh = min(fresh, ceiling)
+        return fresh
+
+    def _speed(self, model: str | None, fresh: float) -> Speed | None:
+        """A fit to the team's own traffic is best, then everyone's, then a probe's."""
+        found = (self._own.speeds.get(model), self._everyone.speeds.get(model))
+        known = [speed for speed in (*found, self._probed.get(model or "")) if speed]
+        return max(known, key=lambda speed: (speed.reaches(fresh), speed.is_fitted), default=None)
+
+    def _reason(self, trip: Trip, model: Model, effort: str | None) -> tuple[Trip, float]:
+        """The trip at this effort, and the tokens that it would spend on thinking."""
+        record = trip.record
+        lowered = record.levers.get("effort")
+        was = lowered if lowered in EFFORTS else record.effort
+        factor = 1.0
+        if effort == "none" or (model.name != record.model and not model.profile.reasoning):
+            factor = 0
+        elif trip.reasoning and was and effort and was != effort:
+            old, new = self._usual_thinking(was), self._usual_thinking(effort)
+            if not (old and new):
+                self._notes["Thinking is taken to scale with the effort's token budget."] += 1
+                old, new = reasoning.BUDGETS[was], reasoning.BUDGETS[effort]  # type: ignore[index]
+            factor = new / max(1, old)
+        elif not trip.reasoning and was == "none" != effort:
+            self._notes["The model would start to think, nobody knows for how long."] += 1
+        thoughts = (record.reasoning_tokens or 0) * factor
+        return replace(trip, reasoning=trip.reasoning * factor), thoughts
+
+    def _usual_thinking(self, effort: str) -> float | None:
+        if effort not in self._thinking:
+            counts = [
+                record.reasoning_tokens
+                for record in self._everyone.records
+                if record.reasoning_tokens
+                and (record.levers.get("effort") or record.effort) == effort
+            ]
+            self._thinking[effort] = median(counts) if len(counts) >= 5 else None
+        return self._thinking[effort]
+
+    def _note_unknowns(self, record: Record, levers: Levers) -> None:
+        unknown = {
+            "a request for brevity": bool(levers.brevity) != ("brevity" in record.levers),
+            "hedging": levers.hedge or record.hedged,
+            "a budget": levers.budget or record.degraded,
+            "failing over": levers.fallback or levers.first_token_timeout,
+            "the response cache": levers.cache or record.replayed,
+            "checking the answer": "post" in record.stages_ms
+            or (levers.moderation and levers.moderation.output),
+            "the number of passages": levers.retrieval or record.passages,
+        }
+        for what in (what for what, applies in unknown.items() if applies):
+            self._notes[f"Any change to {what} is left out of the prediction."] += 1
+        if levers.stream == "require" and not record.streamed:
+            self._notes["Buffered calls would be refused until they stream."] += 1
+
+
+def _figures(outcomes: list[_Outcome]) -> dict[str, Any]:
+    def spread(values: list[float]) -> dict[str, float]:
+        return {f"p{rank}": round(percentile(values, rank), 1) for rank in RANKS}
+
+    return {
+        "ttft_ms": spread([outcome.trip.ttft for outcome in outcomes]),
+        "total_ms": spread([outcome.trip.total for outcome in outcomes]),
+        "cut_off_share": round(fmean(outcome.is_cut_off for outcome in outcomes), 4),
+    }
