@@ -26,7 +26,7 @@ from gateway.upstream.call import Call, forwarded_headers
 from gateway.upstream.pool import Pool
 from gateway.upstream.via import extend_via
 from gateway.wire.chat.request import ChatRequest
-from gateway.wire.conversation import text_of
+from gateway.wire.content import text_of
 from gateway.wire.jsoncodec import Json
 from gateway.wire.overrun import tolerated
 from gateway.wire.request import Generation
