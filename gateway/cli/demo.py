@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> None:
-    configure_logging()
+    configure_logging(settings)
     asyncio.run(
         _serve(settings.model_copy(update={"data_dir": settings.demo_data_dir, "workers": 1}))
     )

@@ -33,7 +33,7 @@ def add_listening_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, settings: Settings) -> None:
     if arguments.policy and arguments.upstream:
         raise CommandError("give --policy or --upstream, not both: a policy names its own backends")
-    configure_logging()
+    configure_logging(settings)
     policy = LivePolicy(settings)  # fails here, with its message, rather than in a worker
     policy.log_warnings()
     try:

@@ -14,14 +14,18 @@ from uvicorn.supervisors import Multiprocess
 from gateway.server.app import create_app
 from gateway.server.protocol import BoundedProtocol
 from gateway.settings import Settings
+from gateway.telemetry.logs import JsonFormatter
 
 _GRACE_S = 30
 # Longer than clients and load balancers keep a connection, so that they are the ones to close it.
 _KEEP_ALIVE_S = 75
 
 
-def configure_logging() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+def configure_logging(settings: Settings) -> None:
+    handler = logging.StreamHandler()
+    if settings.log_format == "json":
+        handler.setFormatter(JsonFormatter())
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", handlers=[handler])
     logging.getLogger("gateway").setLevel(logging.INFO)
 
 
@@ -81,7 +85,7 @@ class _Worker:
     settings: Settings
 
     def __call__(self) -> ASGIApp:
-        configure_logging()
+        configure_logging(self.settings)
         app = create_app(self.settings)
         # What exists now lives as long as the process; a full collection need not walk it.
         gc.collect()

@@ -11,7 +11,7 @@ from gateway.pipeline import Pipeline
 from gateway.settings import Settings
 from gateway.store.bookkeeper import Bookkeeper
 from gateway.telemetry.conditions import Conditions
-from gateway.telemetry.logs import JsonFormatter, RequestLog
+from gateway.telemetry.logs import RequestLog
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.rehearsal import Rehearsal
 
@@ -37,13 +37,11 @@ async def telemetry(
             try:
                 from gateway.telemetry.tracing import Tracing
             except ImportError:
-                log.error("No traces are sent. They need: pip install 'latency-gateway[otel]'")
+                log.error("No traces are sent. They need the `otel` extra.")
             else:
                 pipeline.observers.append(tracing := Tracing())
                 stack.push_async_callback(asyncio.to_thread, tracing.close)
         if settings.log_format == "json":
-            for handler in logging.getLogger().handlers:
-                handler.setFormatter(JsonFormatter())
             pipeline.observers.append(requests := RequestLog())
             stack.push_async_callback(requests.flush)
             keep_running(requests.keep_writing())
