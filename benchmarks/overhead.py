@@ -9,6 +9,7 @@ import sys
 import time
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from statistics import median
 
 import httpx
 import uvloop
@@ -21,6 +22,7 @@ from benchmarks.rig.results import Targets, percentile, print_table
 
 KEY = "sk-benchmark-0123456789abcdef"
 CLIENTS = 32
+ROUNDS = 5
 PROXIES = ("gateway", "vllm-router", "litellm")
 
 
@@ -85,17 +87,26 @@ async def saturate(proxy: Server, requests: list[bytes], seconds: float) -> tupl
     return count / (time.monotonic() - started), (proxy.cpu_s() - cpu_before) / count * 1e6
 
 
-async def measure(proxy: Server, backend: Server, seconds: float) -> Figures:
+async def measure(
+    proxies: dict[str, Server], backend: Server, seconds: float
+) -> dict[str, Figures]:
+    """The proxies take turns, so that a spell of noise on the machine does not fall on one."""
     small = [encode_request(body(n, 2000), KEY) for n in range(20_000)]
     large = [encode_request(body(n, 200_000), KEY) for n in range(200)]
-    memory_mb = proxy.memory_mb()
-    await saturate(proxy, small, 2)  # warm up
-    added = [
-        await median_ttft_ms(proxy.port, requests, seconds / 2)
-        - await median_ttft_ms(backend.port, requests, 1)
-        for requests in (small, large)
-    ]
-    return Figures(added[0], added[1], *await saturate(proxy, small, seconds), memory_mb)
+    memory_mb = {name: proxy.memory_mb() for name, proxy in proxies.items()}
+    rounds: dict[str, list[list[float]]] = {name: [] for name in proxies}
+    for proxy in proxies.values():
+        await saturate(proxy, small, 2)  # warm up
+    for _ in range(ROUNDS):
+        direct = [await median_ttft_ms(backend.port, requests, 0.5) for requests in (small, large)]
+        for name, proxy in proxies.items():
+            through = [await median_ttft_ms(proxy.port, r, seconds / 4) for r in (small, large)]
+            added = [ms - base for ms, base in zip(through, direct, strict=True)]
+            rounds[name].append([*added, *await saturate(proxy, small, seconds)])
+    return {
+        name: Figures(*map(median, zip(*rows, strict=True)), memory_mb[name])
+        for name, rows in rounds.items()
+    }
 
 
 def check_levers_ran(proxy: Server) -> None:
@@ -118,17 +129,20 @@ def start(name: str, backend_url: str, core: int) -> contextlib.AbstractContextM
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PROXIES, default=PROXIES)
-    parser.add_argument("--seconds", type=float, default=10)
+    parser.add_argument("--seconds", type=float, default=4, help="of full load, in each round")
     arguments = parser.parse_args()
     proxy_core, load_core, *_ = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, {load_core})
-    figures = {}
-    with server([sys.executable, "-m", "benchmarks.rig.instant_backend"], "/") as backend:
-        for name in arguments.only:
-            with start(name, backend.url, proxy_core) as proxy:
-                figures[name] = uvloop.run(measure(proxy, backend, arguments.seconds))
-                if name == "gateway":
-                    check_levers_ran(proxy)
+    with contextlib.ExitStack() as stack:
+        backend = stack.enter_context(
+            server([sys.executable, "-m", "benchmarks.rig.instant_backend"], "/")
+        )
+        proxies = {
+            n: stack.enter_context(start(n, backend.url, proxy_core)) for n in arguments.only
+        }
+        figures = uvloop.run(measure(proxies, backend, arguments.seconds))
+        if "gateway" in proxies:
+            check_levers_ran(proxies["gateway"])
     print_table(
         [
             "Proxy",

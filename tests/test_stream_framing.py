@@ -74,6 +74,17 @@ def test_any_stream_cut_anywhere(api, texts, cuts, limit):
     assert follow(api, pieces(stream, cuts), limit) == follow(api, [stream], limit)
 
 
+@given(st.lists(st.text('ab "\\北,{}:', max_size=30) | st.just("content"), min_size=1, max_size=40))
+def test_chunks_relayed_without_decoding_count_the_same_as_decoded_ones(texts):
+    def relayed(reassemble):
+        reply = DIALECTS[CHAT](REQUESTS[CHAT]).reply(Profile(), reassemble=reassemble, limit=8)
+        reply.texts = {}
+        reply.read_events(parse(events.chat_stream("first", *texts)))
+        return reply.take_frames(), reply.texts, reply.finish_reason
+
+    assert relayed(reassemble=False) == relayed(reassemble=True)
+
+
 def by_the_standard(stream):
     """The WHATWG algorithm, line by line, less the events that the parser drops on purpose."""
     text = stream.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n").replace(b"\r", b"\n")

@@ -58,15 +58,17 @@ class Reply(ABC):
             for name, data in events:
                 if self.ended:
                     return
-                if len(data) < 10 and data.strip() == b"[DONE]":
+                if self._took_unread(name, data):
+                    pass
+                elif len(data) < 10 and data.strip() == b"[DONE]":
                     self._end_of_stream(announced=True)
                 elif name != b"ping":
                     event = decode(data)
                     if name == b"error" or event.get("error"):
                         raise backend_error(event)
                     self._accept(event, data)
-                    if self.was_cut_off and not self.ended:
-                        self._cut_off()
+                if self.was_cut_off and not self.ended:
+                    self._cut_off()
         except _MALFORMED as error:
             raise _unreadable("an event", error) from None
 
@@ -112,6 +114,10 @@ class Reply(ABC):
             self.texts.setdefault(self._channel, []).append(text)
         if self._meter and self._meter.overran(text):
             self.was_cut_off = self.ignored_limit = True
+
+    def _took_unread(self, name: bytes, data: bytes) -> bool:
+        """Relay an event without decoding it, if the dialect can."""
+        return False
 
     def _end_of_stream(self, *, announced: bool) -> None:
         """The stream is over without a final event. `announced` means that it said `[DONE]`."""

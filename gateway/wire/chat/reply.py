@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 from gateway.policy.profiles import Profile
 from gateway.wire.chat.assembly import ChatAssembly
+from gateway.wire.chat.plain_chunks import PlainChunks
 from gateway.wire.chat.tool_calls import ToolCallTracker
 from gateway.wire.content import text_of
 from gateway.wire.jsoncodec import Json, encode
@@ -35,6 +36,7 @@ class ChatReply(Reply):
         self._finished: dict[int, bool] = {}
         self._tool_calls: dict[int, ToolCallTracker] = {}
         self._latest: Json = {}
+        self._plain = PlainChunks()
 
     def document(self) -> Json:
         assert self._assembly
@@ -60,7 +62,20 @@ class ChatReply(Reply):
             if not choices:
                 return
             data = encode({key: value for key, value in event.items() if key != "usage"})
+        elif data and len(choices) == 1 == self._choices and not (has_usage or self._assembly):
+            delta = choices[0].get("delta") or {}
+            is_plain = len(delta) == 1 and not choices[0].get("finish_reason")
+            if is_plain and (text := delta.get("content")) and type(text) is str:
+                self._plain.learn(data, text)
         self.frames.append(frame(data or encode(event)))
+
+    def _took_unread(self, name: bytes, data: bytes) -> bool:
+        text = None if name else self._plain.text_of(data)
+        if text:
+            self._channel = 0
+            self._saw_answer(text)
+            self.frames.append(frame(data))
+        return bool(text)
 
     def _read_choice(self, choice: Json) -> bool:
         """Note the tokens in a choice, and return whether it had to be repaired."""
