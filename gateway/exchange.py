@@ -136,11 +136,11 @@ class Exchange:
         await self.client.send_json(status, self.headers(), body)
 
     async def end_stream(self, frames: bytes, last_frame: bytes) -> None:
-        if not self.client.is_streaming:
-            await self._start_stream()
         if self.tap:
             self.tap(frames)
         self._settle(200, "ok")
+        if not self.client.is_streaming:  # it came all at once, so its headers can tell all
+            await self.client.start_stream(self.headers())
         await self.client.end_stream(frames + timing_comment(self.record) + last_frame)
 
     async def fail(self, error: BaseException) -> None:

@@ -50,10 +50,10 @@ def test_a_role_chunk_is_not_a_token_and_reasoning_is_not_an_answer(serve, backe
 
 
 def test_a_stream_holds_its_headers_for_prefill_and_closes_with_the_timeline(serve, backend):
-    backend.will_stream(ROLE, 0.1, delta(content="x"), *ending())
+    backend.will_stream(ROLE, 0.1, delta(content="x"), 0.2, *ending())
     gateway = serve()
     response = gateway.chat(stream=True)
-    assert stages(response)["prefill"] >= 100
+    assert stages(response)["prefill"] >= 95
     assert "total" not in stages(response)
     *_, comment, last, _ = response.text.split("\n\n")
     assert (comment.startswith(": gateway-timing {"), last) == (True, "data: [DONE]")

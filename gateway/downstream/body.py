@@ -9,6 +9,8 @@ from starlette.types import Receive
 from gateway.errors import GatewayError
 from gateway.settings import Settings
 
+BODY_ARRIVED = "gateway.body_arrived"  # a key in the ASGI scope
+
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
 
@@ -16,7 +18,10 @@ class ClientLeftError(Exception):
     """The client hung up before its request was complete."""
 
 
-async def read_body(receive: Receive, headers: Mapping[bytes, bytes], settings: Settings) -> bytes:
+async def read_body(
+    receive: Receive, headers: Mapping[bytes, bytes], settings: Settings, *, is_complete: bool
+) -> bytes:
+    """`is_complete` says that the server has all of it already, which saves setting a timer."""
     max_size = settings.max_request_size
     encoding = headers.get(b"content-encoding", b"identity").strip().lower()
     if encoding not in (b"identity", b"", b"gzip", b"x-gzip", b"deflate"):
@@ -25,8 +30,11 @@ async def read_body(receive: Receive, headers: Mapping[bytes, bytes], settings: 
     if int(headers.get(b"content-length", 0)) > max_size:
         raise _too_large(max_size)
     try:
-        async with asyncio.timeout(settings.request_timeout):
+        if is_complete:
             body = await _receive_all(receive, max_size)
+        else:
+            async with asyncio.timeout(settings.request_timeout):
+                body = await _receive_all(receive, max_size)
     except TimeoutError:
         message = (
             f"The request's body did not arrive within {settings.request_timeout:g} s. "

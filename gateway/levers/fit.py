@@ -113,7 +113,6 @@ def answer_tokens(request: Conversation, cap: int | None) -> int:
 def refit(request: Conversation, source: Model, target: Model) -> None:
     """Remove or restate what was meant for `source` and would be refused by `target`."""
     profile = target.profile
-    effort = reasoning.effort_in_force(request.body, source.profile)
     if not profile.reasoning:
         request.body = dict(reasoning.without_reasoning(request.body))
         for path in _REASONING_MODEL_FIELDS:
@@ -121,11 +120,16 @@ def refit(request: Conversation, source: Model, target: Model) -> None:
                 request.body = without_path(request.body, path)
         if isinstance(include := request.body.get("include"), list):
             request.body["include"] = [n for n in include if n != "reasoning.encrypted_content"]
-    elif effort and (effort == "none" or reasoning.without_reasoning(request.body) != request.body):
+    elif (effort := reasoning.effort_in_force(request.body, source.profile)) and (
+        effort == "none" or reasoning.without_reasoning(request.body) != request.body
+    ):
         _restate_effort(request, profile, effort)
     if profile.tools_need_effort_none and request.api == "chat" and request.tools:
         reasoning.switch_off(request, profile)
-    thinks = reasoning.effort_in_force(request.body, profile) != "none"
+    thinks = (
+        profile.rejects_while_reasoning
+        and reasoning.effort_in_force(request.body, profile) != "none"
+    )
     for name in (*profile.rejects, *(profile.rejects_while_reasoning if thinks else ())):
         request.body.pop(name, None)
     if (limit := request.output_limit()) is not None:

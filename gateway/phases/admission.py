@@ -1,7 +1,7 @@
 """Letting a request in: whose it is, whether it is well-formed, and whether it is one too many."""
 
 from gateway.admission.limits import TeamLimits
-from gateway.downstream.body import read_body
+from gateway.downstream.body import BODY_ARRIVED, read_body
 from gateway.downstream.client import api_key_in
 from gateway.errors import GatewayError
 from gateway.exchange import Exchange
@@ -41,7 +41,8 @@ class Admission:
 
     async def read(self, exchange: Exchange, *, will_stream: bool = True) -> Request:
         client, settings, record = exchange.client, self._settings, exchange.record
-        body = await read_body(client.receive, client.headers, settings)
+        is_complete = BODY_ARRIVED in client.scope
+        body = await read_body(client.receive, client.headers, settings, is_complete=is_complete)
         started = now()
         request = exchange.dialect(decode_request(body, settings.max_json_depth))
         request.validate()

@@ -21,8 +21,6 @@ async def relay_stream(exchange: Exchange, attempt: Attempt, screen: Screen | No
         attempt.call.close()
     if screen:
         await screen()
-    if not exchange.client.is_streaming:  # the first token does not wait for the bookkeeping
-        await exchange.write(reply.take_frames())
     await exchange.end_stream(reply.take_frames(), reply.last_frame)
 
 

@@ -53,6 +53,7 @@ def server_config(factory: Callable[[], ASGIApp], settings: Settings) -> uvicorn
         access_log=False,  # every request has its record
         proxy_headers=False,
         server_header=False,
+        date_header=False,
         backlog=4096,
         timeout_keep_alive=_KEEP_ALIVE_S,
         timeout_graceful_shutdown=_GRACE_S,

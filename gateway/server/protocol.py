@@ -1,9 +1,11 @@
 """Bounds on a request's headers, which uvicorn would otherwise wait for and collect without end."""
 
 import asyncio
+from typing import cast
 
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
+from gateway.downstream.body import BODY_ARRIVED
 from gateway.errors import GatewayError
 from gateway.wire.envelopes import openai_envelope
 from gateway.wire.jsoncodec import encode
@@ -44,6 +46,10 @@ class BoundedProtocol(HttpToolsProtocol):
         self._awaits_headers, self._header_size = False, 0
         self._stop_timer()
         super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        cast("dict[str, object]", self.scope)[BODY_ARRIVED] = True
+        super().on_message_complete()
 
     def _start_timer(self) -> None:
         if self._deadline_timer is None:

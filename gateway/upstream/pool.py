@@ -153,6 +153,9 @@ def _request(
 
 async def read_some(response: aiohttp.ClientResponse) -> bytes:
     """Whatever has arrived, or nothing at the end."""
+    pieces = response.content._buffer
+    if len(pieces) > 2:  # aiohttp does its flow control once per piece, and a token is a piece
+        pieces.append(b"".join([pieces.popleft() for _ in range(len(pieces))]))
     try:
         return await response.content.readany()
     except NETWORK_ERRORS:

@@ -122,9 +122,12 @@ class Conversation(Generation):
 
     def opening_length(self) -> int:
         """How many system messages open the list of turns."""
-        items = self.items
-        others = (at for at, item in enumerate(items) if item.get("role") not in SYSTEM_ROLES)
-        return next(others, len(items))
+        count = 0
+        for item in self.items:
+            if item.get("role") not in SYSTEM_ROLES:
+                break
+            count += 1
+        return count
 
     def system_texts(self) -> list[str]:
         """Each piece of the opening system text, in order."""

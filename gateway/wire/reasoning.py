@@ -62,6 +62,8 @@ def switch(body: Json) -> bool | None:
 
 def effort_in_force(body: Json, profile: Profile) -> Effort | None:
     """The effort that the model will use, or None if that cannot be known."""
+    if _ROOTS.isdisjoint(body):
+        return profile.default_effort if profile.reasoning else "none"
     switched_on = switch(body)
     # Where several fields speak, backends differ on which wins, so the highest is assumed.
     stated = [*levels(body).values(), *map(_level_of, budgets(body).values())]

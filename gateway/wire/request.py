@@ -122,6 +122,8 @@ class Generation(Request, ABC):
                 expect_whole_number(self.body[name], name, _UNLIMITED)
 
     def output_limit(self) -> int | None:
+        if self.body.keys().isdisjoint(LIMIT_FIELDS):
+            return None
         limits = [self.body[name] for name in LIMIT_FIELDS if self.body.get(name) is not None]
         return min((int(limit) for limit in limits if limit != _UNLIMITED), default=None)
 
@@ -130,8 +132,8 @@ class Generation(Request, ABC):
         honoured = self._limit_fields(profile)
         field = next((name for name in honoured if name in self.body), honoured[0])
         for name in LIMIT_FIELDS:
-            if name != field or tokens is None:
-                self.body.pop(name, None)
+            if name in self.body and (name != field or tokens is None):
+                del self.body[name]
         if tokens is not None:
             self.body[field] = tokens
             floor = self.body.get("min_tokens")

@@ -44,7 +44,7 @@ class ChatReply(Reply):
 
     def _accept(self, event: Json, data: bytes | None) -> None:
         self._latest = event
-        choices = event.get("choices") or ()
+        choices: list[Json] = event.get("choices") or []
         for choice in choices:
             index = self._channel = choice.get("index") or 0
             if self._read_choice(choice):
