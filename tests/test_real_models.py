@@ -141,8 +141,9 @@ def test_responses_completions_and_messages_are_capped_too(gateway):
         client.responses.create(model="small", input=STORY, temperature=0).usage.output_tokens
         == CAP
     )
-    events = list(client.responses.create(model="small", input="Hello!", stream=True))
-    assert events[-1].type == "response.completed"
+    with client.responses.stream(model="small", input="Hello!") as response:
+        text = "".join(e.delta for e in response if e.type == "response.output_text.delta")
+        assert response.get_final_response().output_text == text
     assert (
         client.completions.create(
             model="small", prompt="1, 2, 3,", max_tokens=99, temperature=0

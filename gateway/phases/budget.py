@@ -168,12 +168,10 @@ class BudgetKeeper:
             or key in self._samplers
         ):
             return
-        queue = self._fleet.queue(plan.model.backend)
         replica = self._fleet.replicas.choose(plan.model, None)
         if replica is None or not self._is_due(key, _SAMPLE_MODEL_EVERY_S):
             return
-        release = queue.try_take() if queue else None
-        if release or not queue:
+        if release := self._fleet.spare_slot(plan.model.backend):
             exchange.passages.apply(plan)
             load = Load.of(plan, self._planner.diagnosis)
             leg = Leg(

@@ -16,9 +16,8 @@ from gateway.policy.levers import Hedge
 from gateway.timing.timeline import now
 from gateway.upstream.attempt import Attempt
 from gateway.upstream.failures import adds_no_load, may_succeed_elsewhere
-from gateway.upstream.fleet import Fleet
+from gateway.upstream.fleet import RETRY_SHARE, Fleet
 
-_RETRY_SHARE = 0.2  # of a backend's requests, as Envoy's retry budget has it
 _MAX_ATTEMPTS = 8
 
 
@@ -38,7 +37,7 @@ class Dispatch:
         exchange = self._exchange
         exchange.on_settled(self._settle)
         target = self._targets.first()
-        self._fleet.retries(target.load.plan.model.backend).earn(_RETRY_SHARE)
+        self._fleet.retries(target.load.plan.model.backend).earn(RETRY_SHARE)
         while True:
             leg = None
             try:
@@ -136,16 +135,11 @@ class Dispatch:
 
     def _hedge(self, slow: Leg) -> Leg | None:
         target = self._targets.for_hedge(slow.load)
-        if target is None:
-            return None
-        # A hedge never waits for a slot: a full backend has no capacity to spare for it.
-        queue = self._fleet.queue(target.load.plan.model.backend)
-        release = queue.try_take() if queue else None
-        if queue and not release:
+        release = target and self._fleet.spare_slot(target.load.plan.model.backend)
+        if not (target and release):
             return None
         if not self._fleet.hedges(self._exchange.record.rule or "").spend():
-            if release:
-                release()
+            release()
             return None
         leg = self._open(target, release)
         leg.is_hedge = self._exchange.record.hedged = True

@@ -10,7 +10,7 @@ from gateway.policy.addresses import Address
 from gateway.timing.timeline import now
 from gateway.upstream.call import Call
 from gateway.upstream.failures import adds_no_load, may_succeed_elsewhere, retry_after_s
-from gateway.upstream.fleet import Fleet
+from gateway.upstream.fleet import RETRY_SHARE, Fleet
 from gateway.wire.jsoncodec import encode
 
 _STAGES = {"embeddings": "embed", "moderations": "moderation", "messages": "tokenize"}
@@ -22,7 +22,7 @@ async def forward(exchange: Exchange, fleet: Fleet) -> None:
     request, model = exchange.plan.request, exchange.plan.model
     body = encode(request.body | {"model": model.backend_name} if model.name else request.body)
     started, retries = now(), fleet.retries(model.backend)
-    retries.earn(0.2)
+    retries.earn(RETRY_SHARE)
     tried: list[Address] = []
     replica = fleet.replicas.choose(model, None, desperate=True)
     try:

@@ -104,9 +104,8 @@ class Prefetcher:
                 preparation.check(exchange, plan.levers.moderation), history
             ):
                 return
-        queue = self._fleet.queue(plan.model.backend)
-        release = queue.try_take() if queue else None
-        if queue and not release:
+        release = self._fleet.spare_slot(plan.model.backend)
+        if release is None:
             return  # real requests need the slots
         leg = Leg(
             self._fleet, load, replica, exchange.forwarded, buffered=True, release_slot=release

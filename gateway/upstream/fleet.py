@@ -17,6 +17,8 @@ from gateway.upstream.pool import IDLE_CONNECTION_S, NETWORK_ERRORS, Pool
 from gateway.upstream.replicas import Replicas
 from gateway.upstream.speed import Speed
 
+RETRY_SHARE = 0.2  # of a backend's requests, as Envoy's retry budget has it
+
 _WARMING_INTERVAL_S = 2.0
 
 
@@ -47,6 +49,11 @@ class Fleet:
         queue = self._queues[backend.name]
         queue.configure(math.ceil(spec.concurrency / workers), math.ceil(spec.max_queue / workers))
         return queue
+
+    def spare_slot(self, backend: Backend) -> Callable[[], None] | None:
+        """For calls that never wait, such as hedges: what gives the slot back, or None if full."""
+        queue = self.queue(backend)
+        return queue.try_take() if queue else lambda: None
 
     def retries(self, backend: Backend) -> Allowance:
         return self._allowance(("retries", backend.name), opening=20, most=20)

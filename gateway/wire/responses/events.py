@@ -39,6 +39,33 @@ class PartialResponse:
         return {**self._response, **ending, "output": output}
 
 
+class Positions:
+    """llama.cpp's events do not say where they belong, which the SDKs' accumulators need."""
+
+    def __init__(self) -> None:
+        self._index_of: dict[object, int] = {}
+        self._items = 0
+
+    def fill_in(self, event: Json) -> bool:
+        """Mend an event in place, and return whether it changed."""
+        if "output_index" in event:
+            return False
+        if (response := event.get("response")) is not None:
+            is_lacking = "output" not in response
+            response.setdefault("output", [])
+            return is_lacking
+        item_id = event["item"].get("id") if "item" in event else event.get("item_id")
+        if event["type"] == "response.output_item.added":
+            self._index_of[item_id] = self._items
+            self._items += 1
+        elif not ("item" in event or item_id):
+            return False
+        event["output_index"] = self._index_of.get(item_id, max(self._items - 1, 0))
+        if "content_part" in event["type"] or "output_text" in event["type"]:
+            event.setdefault("content_index", 0)
+        return True
+
+
 def events_of(response: Json) -> list[Json]:
     opening: Json = {**response, "status": "in_progress", "output": [], "usage": None}
     events: list[Json] = [{"type": "response.created", "response": opening}]

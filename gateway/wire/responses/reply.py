@@ -8,7 +8,7 @@ from gateway.wire.envelopes import backend_error
 from gateway.wire.jsoncodec import Json, encode
 from gateway.wire.paths import get_path
 from gateway.wire.reply import Reply
-from gateway.wire.responses.events import PartialResponse, events_of
+from gateway.wire.responses.events import PartialResponse, Positions, events_of
 from gateway.wire.sse import frame
 from gateway.wire.usage import responses_usage
 
@@ -22,6 +22,7 @@ class ResponsesReply(Reply):
         super().__init__(profile, reassemble=reassemble, limit=limit)
         self._background = background
         self._partial = None if limit is None else PartialResponse()
+        self._positions = Positions()
         self._response: Json = {}
         self._sequence_number = -1
         self._delta_size = 0
@@ -48,6 +49,8 @@ class ResponsesReply(Reply):
                 self._saw_answer("")
         elif response := event.get("response"):
             self.id = str(response["id"]) if response.get("id") else self.id
+        if self._positions.fill_in(event):
+            data = None
         if self._partial:
             self._partial.add(event)
         framed = frame(data or encode(event), kind.encode())
