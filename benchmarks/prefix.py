@@ -1,5 +1,6 @@
 """Warm TTFT on a real llama-server, directly and through the prefix lever."""
 
+import argparse
 import asyncio
 import itertools
 import json
@@ -37,10 +38,10 @@ LEVERS = {"prefix": {"move_volatile": True}}
 Messages = list[dict[str, str]]
 
 
-def handbook(shop: str) -> str:
+def handbook(shop: str, length: int) -> str:
     rules = (
         f"At {shop}, orders of kind {n} ship from depot {n % 7} within {n % 5 + 1} days."
-        for n in range(40)
+        for n in range(length)
     )
     return "\n".join(rules)
 
@@ -49,23 +50,25 @@ def clock(number: int) -> str:
     return f"Current time: {datetime(2026, 3, 4, 9) + timedelta(seconds=71 * number)}"
 
 
-def one_turn(first_line: Callable[[int], str], shop: str) -> Iterator[Messages]:
+def one_turn(first_line: Callable[[int], str], book: str) -> Iterator[Messages]:
     for number, question in enumerate(QUESTIONS):
-        system = f"{first_line(number)}\n{handbook(shop)}"
+        system = f"{first_line(number)}\n{book}"
         yield [{"role": "system", "content": system}, {"role": "user", "content": question}]
 
 
-def conversation(shop: str) -> Iterator[Messages]:
+def conversation(book: str) -> Iterator[Messages]:
     history: Messages = []
-    for opening, question in one_turn(clock, shop):
+    for opening, question in one_turn(clock, book):
         yield [opening, *history, question]
         history += [question, {"role": "assistant", "content": "The handbook covers that. " * 8}]
 
 
-WORKLOADS: dict[str, Callable[[], Iterator[Messages]]] = {
-    "Timestamp first": lambda: one_turn(clock, "Velo"),
-    "Customer name first": lambda: one_turn(lambda n: f"Customer: {NAMES[n]}", "Spoke"),
-    "Multi-turn chat with a clock": lambda: conversation("Pedal"),
+WORKLOADS: dict[str, Callable[[int], Iterator[Messages]]] = {
+    "Timestamp first": lambda rules: one_turn(clock, handbook("Velo", rules)),
+    "Customer name first": lambda rules: one_turn(
+        lambda n: f"Customer: {NAMES[n]}", handbook("Spoke", rules)
+    ),
+    "Multi-turn chat with a clock": lambda rules: conversation(handbook("Pedal", rules)),
 }
 
 
@@ -99,7 +102,7 @@ def shared_tool_bytes(levers: dict[str, Any]) -> float:
         for n in range(12)
     ]
     sent = []
-    for messages in one_turn(clock, "Tools"):
+    for messages in one_turn(clock, "Be kind."):
         request = ChatRequest(
             {"model": "m", "messages": messages, "tools": chance.sample(tools, 12)}
         )
@@ -117,7 +120,9 @@ def shared_tool_bytes(levers: dict[str, Any]) -> float:
 
 
 def main() -> int:
-    rows, ratios = [], {}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rules", type=int, default=70, help="the system prompt's length")
+    rows, ratios, rules = [], {}, parser.parse_args().rules
     # With no prompt cache in RAM, neither side gains from what the other left there.
     with llama_server("small", "-np", 1, "--cache-ram", 0) as backend:
         policy = {
@@ -127,7 +132,7 @@ def main() -> int:
         with gateway(policy) as proxy:
             for name, workload in WORKLOADS.items():
                 direct, through = (
-                    asyncio.run(warm_figures(s.url, workload())) for s in (backend, proxy)
+                    asyncio.run(warm_figures(s.url, workload(rules))) for s in (backend, proxy)
                 )
                 ratios[name] = direct[0] / through[0]
                 cells = [f"{ms:,.0f} ms ({share:.0%} cached)" for ms, share in (direct, through)]
