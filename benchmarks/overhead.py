@@ -3,172 +3,141 @@
 import argparse
 import asyncio
 import contextlib
-import itertools
-import os
 import sys
-import time
-from dataclasses import dataclass
-from datetime import datetime, timedelta
 from statistics import median
+from typing import NamedTuple
 
 import httpx
 import uvloop
 
-from benchmarks.rig import peers
-from benchmarks.rig.instant_backend import CHUNKS
-from benchmarks.rig.processes import Server, gateway, server
-from benchmarks.rig.raw_client import Connection, encode_request
-from benchmarks.rig.results import Targets, percentile, print_table
+from benchmarks.rig import load, peers
+from benchmarks.rig.processes import Server, gateway
+from benchmarks.rig.results import Targets, print_table
 
-KEY = "sk-benchmark-0123456789abcdef"
-CLIENTS = 32
-ROUNDS = 5
 PROXIES = ("gateway", "vllm-router", "litellm")
+FLOWING_STREAMS = 200
+OPEN_STREAMS = 5000
 
 
-@dataclass
-class Figures:
+class Figures(NamedTuple):
     added_ms: float
     added_large_ms: float
     per_second: float
     cpu_us: float
+    chunk_us: float
     memory_mb: float
+    stream_kb: float | None
 
 
-def policy(backend_url: str) -> dict[str, object]:
-    levers = {"max_tokens": 400, "route": {"simple": "small"}, "prefix": {"move_volatile": True}}
-    return {
-        "backends": {"main": {"url": backend_url, "api_key": "none"}},
-        "models": {"big": {}, "small": {"context_tokens": 128_000}},
-        "teams": {"bench": {"keys": [KEY]}},
-        "rules": [{"name": "bench", "match": {"team": "bench"}, **levers}],
-    }
+ROWS = {
+    "added_ms": ("Added TTFT, p50", "{:.2f} ms"),
+    "cpu_us": ("CPU per streamed request", "{:,.0f} µs"),
+    "per_second": ("Requests a second", "{:,.0f}"),
+    "added_large_ms": ("Added TTFT, 200 KB prompt", "{:.2f} ms"),
+    "chunk_us": ("CPU per chunk", "{:,.0f} µs"),
+    "memory_mb": ("Memory at rest", "{:.0f} MB"),
+    "stream_kb": ("Memory per open stream", "{:.0f} KB"),
+}
 
 
-def body(number: int, size: int) -> dict[str, object]:
-    """Each request has its own clock and question, so that no lever can answer from memory."""
-    clock = datetime(2026, 1, 1) + timedelta(seconds=number)
-    rules = (
-        f"Orders of kind {n} ship within two days, and returns are free of charge.\n"
-        for n in range(size // 73)
-    )
-    messages = [
-        {"role": "system", "content": f"Current time: {clock.isoformat()}\n{''.join(rules)}"},
-        {"role": "user", "content": f"Where is my order {number}?"},
-    ]
-    return {"model": "big", "messages": messages, "stream": True}
+def start(name: str, backend_url: str, core: int) -> contextlib.AbstractContextManager[Server]:
+    if name == "litellm":
+        return peers.litellm(backend_url, load.KEY, core)
+    if name == "vllm-router":
+        return peers.vllm_router([backend_url], core)
+    return gateway(load.policy(backend_url), core=core)
 
 
-async def median_ttft_ms(port: int, requests: list[bytes], seconds: float) -> float:
-    connection, times = await Connection.open(port), []
-    deadline = time.monotonic() + seconds
-    for request in itertools.cycle(requests):
-        times.append(await connection.ask(request, CHUNKS) * 1000)
-        if time.monotonic() > deadline:
-            break
-        await asyncio.sleep(0.002)  # so that no request queues behind the last one's clean-up
-    connection.close()
-    return percentile(times, 50)
-
-
-async def saturate(proxy: Server, requests: list[bytes], seconds: float) -> tuple[float, float]:
-    """Requests per second, and the proxy's CPU microseconds for each."""
-    supply, started, cpu_before = itertools.cycle(requests), time.monotonic(), proxy.cpu_s()
-
-    async def client() -> int:
-        connection, count = await Connection.open(proxy.port), 0
-        while time.monotonic() < started + seconds:
-            await connection.ask(next(supply), CHUNKS)
-            count += 1
-        connection.close()
-        return count
-
-    count = sum(await asyncio.gather(*(client() for _ in range(CLIENTS))))
-    return count / (time.monotonic() - started), (proxy.cpu_s() - cpu_before) / count * 1e6
+async def kb_per_stream(proxy: Server) -> float:
+    await load.median_ttft_ms(proxy.port, load.requests(10), 0.2)
+    before_mb = proxy.memory_mb()
+    async with load.open_streams(proxy.port, OPEN_STREAMS, flowing=False):
+        return (proxy.memory_mb() - before_mb) * 1024 / OPEN_STREAMS
 
 
 async def measure(
-    proxies: dict[str, Server], backend: Server, seconds: float
-) -> dict[str, Figures]:
+    proxies: dict[str, Server], backend: Server, seconds: float, rounds: int
+) -> dict[str, list[float]]:
     """The proxies take turns, so that a spell of noise on the machine does not fall on one."""
-    small = [encode_request(body(n, 2000), KEY) for n in range(20_000)]
-    large = [encode_request(body(n, 200_000), KEY) for n in range(200)]
-    memory_mb = {name: proxy.memory_mb() for name, proxy in proxies.items()}
-    rounds: dict[str, list[list[float]]] = {name: [] for name in proxies}
+    sizes = small, _ = load.requests(20_000), load.requests(200, 200_000)
     for proxy in proxies.values():
-        await saturate(proxy, small, 2)  # warm up
-    for _ in range(ROUNDS):
-        direct = [await median_ttft_ms(backend.port, requests, 0.5) for requests in (small, large)]
+        await load.median_ttft_ms(proxy.port, small, 0.2)
+    await asyncio.sleep(1)
+    memory_mb = {name: proxy.memory_mb() for name, proxy in proxies.items()}
+    results: dict[str, list[list[float]]] = {name: [] for name in proxies}
+    for proxy in proxies.values():
+        await load.saturate(proxy, small, 2)  # warm up
+    for _ in range(rounds):
+        direct = [await load.median_ttft_ms(backend.port, supply, 0.5) for supply in sizes]
         for name, proxy in proxies.items():
-            through = [await median_ttft_ms(proxy.port, r, seconds / 4) for r in (small, large)]
+            through = [await load.median_ttft_ms(proxy.port, s, seconds / 4) for s in sizes]
             added = [ms - base for ms, base in zip(through, direct, strict=True)]
-            rounds[name].append([*added, *await saturate(proxy, small, seconds)])
+            saturated = await load.saturate(proxy, small, seconds)
+            await proxy.at_rest()
+            results[name].append(
+                [*added, *saturated, await load.cpu_us_per_chunk(proxy, FLOWING_STREAMS)]
+            )
+            await proxy.at_rest()
     return {
-        name: Figures(*map(median, zip(*rows, strict=True)), memory_mb[name])
-        for name, rows in rounds.items()
+        name: [*map(median, zip(*rows, strict=True)), memory_mb[name]]
+        for name, rows in results.items()
     }
 
 
 def check_levers_ran(proxy: Server) -> None:
-    headers = {"authorization": f"Bearer {KEY}"}
+    headers = {"authorization": f"Bearer {load.KEY}"}
     with httpx.Client(base_url=proxy.url, headers=headers, trust_env=False) as client:
-        response = client.post("/v1/chat/completions", json=body(0, 2000))
+        response = client.post("/v1/chat/completions", json=load.body(0))
         record = client.get(f"/gateway/requests/{response.headers['x-gateway-request-id']}").json()
     if record["levers"] != {"cap": "400", "route": "small", "prefix": "moved"}:
         sys.exit(f"The levers did not all run: {record['levers']}")
 
 
-def start(name: str, backend_url: str, core: int) -> contextlib.AbstractContextManager[Server]:
-    if name == "litellm":
-        return peers.litellm(backend_url, KEY, core)
-    if name == "vllm-router":
-        return peers.vllm_router([backend_url], core)
-    return gateway(policy(backend_url), core=core)
+def judge(figures: dict[str, Figures]) -> int:
+    targets, ours = Targets(), figures.get("gateway")
+    if ours is None:
+        return 0
+    for peer, field, times in (
+        ("litellm", "added_ms", 1 / 15),
+        ("vllm-router", "added_ms", 2),
+        ("litellm", "cpu_us", 1 / 45),
+        ("vllm-router", "cpu_us", 1.75),
+        ("vllm-router", "added_large_ms", 1.25),
+        ("litellm", "chunk_us", 1 / 10),
+        ("litellm", "memory_mb", 1 / 4),
+    ):
+        if peer in figures:
+            ratio = getattr(ours, field) / getattr(figures[peer], field)
+            targets.at_most(f"{ROWS[field][0]}, over {peer}'s", ratio, times)
+    targets.at_most("KB per open stream", ours.stream_kb or 0, 100)
+    return targets.missed
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PROXIES, default=PROXIES)
     parser.add_argument("--seconds", type=float, default=4, help="of full load, in each round")
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    proxy_core, load_core, *_ = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, {load_core})
     with contextlib.ExitStack() as stack:
-        backend = stack.enter_context(
-            server([sys.executable, "-m", "benchmarks.rig.instant_backend"], "/")
-        )
-        proxies = {
-            n: stack.enter_context(start(n, backend.url, proxy_core)) for n in arguments.only
-        }
-        figures = uvloop.run(measure(proxies, backend, arguments.seconds))
+        backend, core = stack.enter_context(load.instant_backend())
+        stream_kb = {}
+        for name in set(arguments.only) - {"litellm"}:  # which takes minutes to open them
+            with start(name, backend.url, core) as fresh:  # with no freed memory to reuse
+                stream_kb[name] = uvloop.run(kb_per_stream(fresh))
+        proxies = {n: stack.enter_context(start(n, backend.url, core)) for n in arguments.only}
+        measured = uvloop.run(measure(proxies, backend, arguments.seconds, arguments.rounds))
         if "gateway" in proxies:
             check_levers_ran(proxies["gateway"])
+    figures = {name: Figures(*row, stream_kb.get(name)) for name, row in measured.items()}
     print_table(
+        ["Measure", *figures],
         [
-            "Proxy",
-            "Added TTFT",
-            "With a 200 KB prompt",
-            "Requests/s",
-            "CPU per request",
-            "Memory at rest",
-        ],
-        [
-            [
-                name,
-                f"{f.added_ms:.2f} ms",
-                f"{f.added_large_ms:.2f} ms",
-                f"{f.per_second:,.0f}",
-                f"{f.cpu_us:,.0f} µs",
-                f"{f.memory_mb:.0f} MB",
-            ]
-            for name, f in figures.items()
+            [title, *(form.format(v) if (v := getattr(f, field)) else "" for f in figures.values())]
+            for field, (title, form) in ROWS.items()
         ],
     )
-    targets = Targets()
-    if (ours := figures.get("gateway")) and (theirs := figures.get("litellm")):
-        targets.at_least("LiteLLM's added TTFT over ours", theirs.added_ms / ours.added_ms, 12)
-        targets.at_least("our requests/s over LiteLLM's", ours.per_second / theirs.per_second, 35)
-    return targets.missed
+    return judge(figures)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from gateway.levers.passages import Placement
 from gateway.levers.plan import Plan
 from gateway.policy.addresses import Address
 from gateway.policy.compiled import Policy
+from gateway.store.commons import Fetching
 from gateway.timing.generation import Moments, time_call, time_decoding
 from gateway.timing.headers import Headers, timing_comment, timing_headers
 from gateway.timing.record import Outcome, new_record
@@ -48,6 +49,8 @@ class Exchange:
         self.pinned_replica: Address | None = None  # holds the conversation that this continues
         self.call: Call | None = None
         self.attempt: Attempt | None = None
+        self.cache_key: str | None = None
+        self.fetching: dict[str, Fetching] = {}  # from other workers, by key
         self.keeps_answer = False  # reassemble it even for a stream
         self.tap: Callable[[bytes], None] | None = None  # gets what a streaming client gets
         self.extra_headers: Headers = []

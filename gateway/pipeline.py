@@ -22,7 +22,7 @@ from gateway.planning import Planner, model_for
 from gateway.policy.levers import Levers
 from gateway.policy.live import LivePolicy
 from gateway.settings import Settings
-from gateway.store.bookkeeper import Bookkeeper
+from gateway.state import State
 from gateway.timing.timeline import now
 from gateway.upstream.attempt import Attempt
 from gateway.upstream.fleet import Fleet
@@ -37,22 +37,21 @@ _PREFETCH = "/gateway/prefetch"
 
 
 class Pipeline:
-    def __init__(
-        self, settings: Settings, policy: LivePolicy, pool: Pool, books: Bookkeeper
-    ) -> None:
+    def __init__(self, settings: Settings, policy: LivePolicy, pool: Pool, state: State) -> None:
         self.observers: list[Observer] = []
         self.services = Services(PoolTransport(pool))
         self.fleet = Fleet(settings, pool)
         self.planner = Planner()
-        self.preparation = Preparation(self.services, books)
+        self.preparation = Preparation(self.services, state.books, state.commons)
         self.budgets = BudgetKeeper(self.fleet, self.planner)
-        self.jobs = JobDesk(settings)
+        self.jobs = JobDesk(settings, state.jobs)
         self._settings = settings
         self._policy = policy
-        self._books = books
-        self._admission = Admission(settings)
-        self._owners = Owners(books)
-        self._cache = ResponseCache(settings.cache_size, now)
+        self._books = state.books
+        self._has_peers = state.commons.is_shared
+        self._admission = Admission(settings, state.limiter)
+        self._owners = Owners(state.books)
+        self._cache = ResponseCache(settings.cache_size, state.commons)
         self._prefetcher = Prefetcher(self.fleet, self.planner, self.preparation, self._admission)
 
     async def handle(self, client: Client, dialect: type[Request]) -> None:
@@ -62,15 +61,17 @@ class Pipeline:
     async def _answer(self, exchange: Exchange) -> None:
         request = await self._admission.read(exchange)
         levers = await self._plan(exchange, request)
-        if levers.jobs and isinstance(request, Generation) and prefers_async(exchange):
-            await self.jobs.accept(exchange)
+        generates = isinstance(request, Generation)
+        is_job = generates and levers.jobs and prefers_async(exchange)
+        if is_job and await self.jobs.accept(exchange):
             return
-        self._admission.apply_limits(exchange)
-        work = (
-            self._generate(exchange, levers)
-            if isinstance(request, Generation)
-            else forward(exchange, self.fleet)
-        )
+        # These look-ups start first, to share one round trip to Redis with the limits.
+        if generates and levers.cache:
+            self._cache.look_ahead(exchange)
+        if generates and levers.prefetch and self._has_peers:
+            self.preparation.look_ahead(exchange)
+        await self._admission.apply_limits(exchange)
+        work = self._generate(exchange, levers) if generates else forward(exchange, self.fleet)
         await (_within(levers.timeout, exchange, work) if levers.timeout else work)
 
     async def _plan(self, exchange: Exchange, request: Request) -> Levers:

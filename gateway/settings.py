@@ -13,6 +13,7 @@ KB = 1024
 MB = 1024 * KB
 
 Seconds = Annotated[float, BeforeValidator(parse_duration)]
+Wait = Annotated[float, BeforeValidator(lambda v: 0 if v in (0, "0", "0s") else parse_duration(v))]
 Size = Annotated[ByteSize, Field(gt=0)]
 
 
@@ -37,6 +38,8 @@ class Settings(BaseSettings):
     upstream_key: SecretStr | None = None
     data_dir: Path = Field(default_factory=_user_data_dir)
     redis_url: SecretStr | None = None
+    redis_prefix: str = Field("gateway", pattern=r"^[\w.:-]{1,64}$")
+    redis_timeout: Seconds = 0.25
     offline: bool = False
 
     host: str = "127.0.0.1"
@@ -52,8 +55,11 @@ class Settings(BaseSettings):
 
     hold_headers: Seconds = 10.0
     request_timeout: Seconds = 60.0
+    drain_delay: Wait = 0.0
+    grace_period: Wait = 30.0
     retention: Seconds = 30 * 86400.0
-    max_records: int = Field(10_000_000, ge=1)
+    max_records: int | None = Field(None, ge=1)
+    max_pending_records: int = Field(50_000, ge=1)  # about 40 MB
 
     log_format: Literal["text", "json"] = "text"
 
@@ -71,6 +77,11 @@ class Settings(BaseSettings):
     max_json_depth: int = Field(128, ge=4, le=256)
 
     @property
-    def demo_data_dir(self) -> Path:
+    def records_kept(self) -> int:
+        """Redis holds them in memory."""
+        return self.max_records or (200_000 if self.redis_url else 10_000_000)
+
+    def for_demo(self) -> "Settings":
         """Simulated records stay apart from real ones, unless a folder was chosen for them."""
-        return self.data_dir if "data_dir" in self.model_fields_set else self.data_dir / "demo"
+        folder = self.data_dir if "data_dir" in self.model_fields_set else self.data_dir / "demo"
+        return self.model_copy(update={"data_dir": folder, "redis_url": None, "workers": 1})

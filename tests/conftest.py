@@ -9,6 +9,7 @@ from gateway.settings import Settings
 from tests.support.backend import Backend
 from tests.support.gateway import Gateway
 from tests.support.policies import policy_text
+from tests.support.redis import RedisServer
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
@@ -18,6 +19,29 @@ for name in list(os.environ):
     if is_setting or name.lower().endswith("_proxy"):
         del os.environ[name]
 os.environ["GATEWAY_OFFLINE"] = "1"
+
+
+def pytest_generate_tests(metafunc):
+    if "store" in metafunc.fixturenames and metafunc.definition.get_closest_marker("both_stores"):
+        metafunc.parametrize("store", ["sqlite", "redis"], indirect=True)
+
+
+@pytest.fixture(scope="session")
+def redis_server(tmp_path_factory):
+    server = RedisServer(tmp_path_factory.mktemp("redis"))
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def store(request, tmp_path):
+    """The settings that name an empty store."""
+    settings = {"data_dir": tmp_path / "data"}
+    if getattr(request, "param", os.environ.get("GATEWAY_TEST_STORE")) == "redis":
+        url = request.getfixturevalue("redis_server").url
+        settings |= {"redis_url": url, "redis_prefix": os.urandom(6).hex()}
+    # Three test processes on two cores can keep Redis waiting.
+    return settings | {"redis_timeout": "5s"}
 
 
 @pytest.fixture
@@ -42,14 +66,14 @@ def backend(new_backend):
 
 
 @pytest.fixture
-def serve(cleanup, tmp_path, backend):
+def serve(store, cleanup, tmp_path, backend):
     """Start a gateway in front of `backend`, with these levers on for team `a`."""
     numbers = itertools.count()
 
     def start(levers="", *, text=None, url=None, settings=None, **options):
         path = tmp_path / f"policy-{next(numbers)}.yaml"
         path.write_text(text or policy_text(url or backend.url, levers, **options))
-        defaults = {"policy": path, "port": 0, "data_dir": tmp_path / "data"}
+        defaults = {"policy": path, "port": 0, "grace_period": "200ms", **store}
         gateway = Gateway(Settings(**defaults | (settings or {})))
         cleanup.callback(gateway.stop)
         return gateway

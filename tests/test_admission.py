@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gateway.admission.limits import TeamLimits
+from gateway.admission.limits import LocalLimits
 from gateway.admission.queue import SlotQueue
 from gateway.errors import GatewayError
 from gateway.policy.schema import Limits
@@ -26,34 +26,38 @@ class Clock:
         return self.now
 
 
+def admit(limits, *arguments):
+    return asyncio.run(limits.admit(*arguments))
+
+
 def wait_told(limits, options, tokens=0):
     with pytest.raises(GatewayError) as caught:
-        limits.admit("a", options, tokens)
+        admit(limits, "a", options, tokens)
     assert caught.value.status == 429
     return retry_after_s(caught.value)
 
 
 def test_requests_per_minute_refill_and_retry_after_is_exact():
-    limits, options = TeamLimits(1, clock := Clock()), Limits(requests_per_minute=6)
+    limits, options = LocalLimits(clock := Clock()), Limits(requests_per_minute=6)
     for _ in range(6):
-        limits.admit("a", options, 0)
+        admit(limits, "a", options, 0)
     assert wait_told(limits, options) == 10
-    limits.admit("b", options, 0)
+    admit(limits, "b", options, 0)
     clock.now += 10
-    limits.admit("a", options, 0)
+    admit(limits, "a", options, 0)
     assert wait_told(limits, options) == 10
 
 
 def test_tokens_are_charged_by_estimate_and_corrected_by_usage():
-    limits, options = TeamLimits(1, Clock()), Limits(tokens_per_minute=600)
-    limits.admit("a", options, 500)(100)
-    limits.admit("a", options, 500)(1100)
+    limits, options = LocalLimits(Clock()), Limits(tokens_per_minute=600)
+    admit(limits, "a", options, 500)(100)
+    admit(limits, "a", options, 500)(1100)
     assert wait_told(limits, options, 10) == 61
 
 
 def test_a_request_larger_than_the_limit_gets_through_a_full_bucket():
-    limits, options = TeamLimits(1, Clock()), Limits(tokens_per_minute=600)
-    limits.admit("a", options, 900)
+    limits, options = LocalLimits(Clock()), Limits(tokens_per_minute=600)
+    admit(limits, "a", options, 900)
     assert wait_told(limits, options, 900) == 90
 
 

@@ -49,8 +49,8 @@ COLD = {"input_tokens": 3000, "cached_tokens": 0}
     ],
     ids="healthy busy small-stage unique-prompts too-few batch already-fixed".split(),
 )
-def test_silence(tmp_path, records):
-    assert team_report(tmp_path, records)["advice"] == []
+def test_silence(store, records):
+    assert team_report(store, records)["advice"] == []
 
 
 @pytest.mark.parametrize(
@@ -74,9 +74,9 @@ def test_silence(tmp_path, records):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_the_largest_segment_comes_first_with_yaml_that_loads(
-    tmp_path, lever, records, changes_answers
+    store, lever, records, changes_answers
 ):
-    first = team_report(tmp_path, records)["advice"][0]
+    first = team_report(store, records)["advice"][0]
     assert (first["lever"], "gateway eval" in first["text"]) == (lever, changes_answers)
     assert first["gain"]["after_ms"] < first["gain"]["before_ms"]
     search = "retrieval: {source: search, rerank: {backend: main}}"
@@ -91,14 +91,14 @@ def test_the_largest_segment_comes_first_with_yaml_that_loads(
     assert (parse(yaml.safe_dump(policy)).hash != before) == (first["yaml"] is not None)
 
 
-def test_a_gain_is_only_the_part_that_was_waited_for(tmp_path):
+def test_a_gain_is_only_the_part_that_was_waited_for(store):
     stages = {"moderation": 500, "rerank": 900, "connect": 0.1, "prefill": 100, "decode": 50}
     records = [record(stages, starts={"rerank": 0}) for _ in range(20)]
-    gain = team_report(tmp_path, records)["advice"][0]["gain"]
+    gain = team_report(store, records)["advice"][0]["gain"]
     assert (gain["before_ms"], gain["after_ms"]) == pytest.approx((1000, 600), abs=1)
 
 
-def test_a_batch_team_is_judged_on_throughput(tmp_path):
+def test_a_batch_team_is_judged_on_throughput(store):
     records = many(MODEL | {"decode": 9000}, output_tokens=900, priority="batch", streamed=False)
-    [advice] = team_report(tmp_path, records)["advice"]
+    [advice] = team_report(store, records)["advice"]
     assert (advice["lever"], advice["gain"]["measure"]) == ("cap", "throughput")

@@ -5,8 +5,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from benchmarks.rig.history import store_records
-from tests.support.records import record
+from tests.support.records import record, stored
 
 CHROMIUM = shutil.which("chromium")
 ODD_NAME = "<img src=x onerror=alert(1)>"
@@ -36,10 +35,10 @@ def sign_in(page, key):
     page.keyboard.press("Enter")
 
 
-def test_an_admin_goes_from_all_teams_to_one_request_by_keyboard(open_page, serve, tmp_path):
+def test_an_admin_goes_from_all_teams_to_one_request_by_keyboard(open_page, serve, store):
     slow = {"rerank": 900, "prefill": 100, "decode": 100}
     records = [record(slow, ago=n * 20, model=ODD_NAME, policy=f"p{n // 30}") for n in range(60)]
-    store_records(tmp_path / "data", [*records, record(team="b")])
+    stored(store, [*records, record(team="b")])
     gateway, page, asked, faults = serve(), open_page(), [], []
     page.on("request", lambda request: asked.append(request.url))
     page.on("pageerror", faults.append)
@@ -78,8 +77,8 @@ def test_an_admin_goes_from_all_teams_to_one_request_by_keyboard(open_page, serv
     assert faults == []
 
 
-def test_a_team_sees_only_itself_and_is_helped_when_there_is_nothing(open_page, serve, tmp_path):
-    store_records(tmp_path / "data", [theirs := record(team="b")])
+def test_a_team_sees_only_itself_and_is_helped_when_there_is_nothing(open_page, serve, store):
+    stored(store, [theirs := record(team="b")])
     gateway, page = serve(), open_page()
     page.goto(f"{gateway.url}/dashboard")
     sign_in(page, "key-a")

@@ -9,7 +9,10 @@ from tests.support import events
 from tests.support.backend import Reply
 from tests.support.gateway import REQUESTS, eventually
 from tests.support.policies import policy_text
-from tests.support.process import gateway_process
+from tests.support.process import environment_of, gateway_process
+from tests.support.records import everything_stored
+
+pytestmark = pytest.mark.both_stores
 
 ASYNC = {"prefer": "wait=0, respond-async"}
 SECRET = "whsec_" + base64.b64encode(b"a signing key of thirty-two bytes").decode()
@@ -55,9 +58,7 @@ def test_cancelling_closes_the_call_and_erases_the_prompt(serve, backend):
     assert backend.received[0].hung_up.wait(2)
     assert gateway.http.delete(accepted.headers["location"]).json()["deleted"]
     gateway.stop()
-    assert b"zebra" not in b"".join(
-        path.read_bytes() for path in gateway.settings.data_dir.iterdir()
-    )
+    assert b"zebra" not in everything_stored(gateway.settings)
 
 
 def test_jobs_are_bounded_expire_and_can_be_turned_off(serve, backend):
@@ -112,10 +113,12 @@ def test_the_webhook_is_signed_retried_and_goes_only_to_the_policys_url(serve, n
     assert (len(receiver.received), intruder.received) == (2, [])
 
 
-def test_kill_9_with_jobs_queued_and_running_loses_none(backend, tmp_path):
+def test_kill_9_with_jobs_queued_and_running_loses_none(store, backend, tmp_path):
     (policy := tmp_path / "policy.yaml").write_text(policy_text(backend.url))
     backend.routes["/completions"] = Reply(stream=[30])
-    with gateway_process("serve", "--policy", policy, data_dir=tmp_path) as gateway:
+    with gateway_process(
+        "serve", "--policy", policy, data_dir=tmp_path, env=environment_of(store)
+    ) as gateway:
         with_effects = gateway.chat(store=True, headers=ASYNC)
         accepted = [gateway.chat(f"job {n}", headers=ASYNC) for n in range(40)]
         eventually(lambda: len(backend.received) == 8)
@@ -124,7 +127,9 @@ def test_kill_9_with_jobs_queued_and_running_loses_none(backend, tmp_path):
     backend.routes["/completions"] = lambda call: Reply(
         stream=events.chat_stream(call.json["messages"][0]["content"])
     )
-    with gateway_process("serve", "--policy", policy, data_dir=tmp_path) as gateway:
+    with gateway_process(
+        "serve", "--policy", policy, data_dir=tmp_path, env=environment_of(store)
+    ) as gateway:
         results = [reaches(gateway, job, "completed", 20)["result"] for job in accepted]
         assert [result["choices"][0]["message"]["content"] for result in results] == [
             f"job {n}" for n in range(40)

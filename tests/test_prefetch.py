@@ -12,6 +12,8 @@ from tests.support.backend import Reply, usual_reply
 from tests.support.gateway import HELLO, eventually, in_thread, levers
 from tests.support.policies import Planning, system, tool, user
 
+pytestmark = pytest.mark.both_stores
+
 BOTH = "moderation: {backend: main, timeout: 5s}, retrieval: {source: search, timeout: 5s}"
 PROGRESS = {"x-gateway-progress": "true"}
 

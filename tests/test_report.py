@@ -4,7 +4,6 @@ import asyncio
 import csv
 import io
 import math
-import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,17 +12,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.console import Console
 
-from benchmarks.rig.history import made_up_records, store_records
+from benchmarks.rig.history import made_up_records
+from gateway.reports.reading import FULL, Reader
 from gateway.reports.spreadsheet import as_csv
 from gateway.reports.summary import build_report
 from gateway.reports.terminal import print_report
 from gateway.reports.web.views import as_html
+from gateway.settings import Settings
 from gateway.store import bookkeeper
+from gateway.store.base import Entry, Kind
+from gateway.store.choice import history_of, open_store
 from gateway.store.sketch import add_sketch, quantiles, sketch_of
-from gateway.store.sqlite import SqliteStore
 from gateway.timing.path import critical_path
 from tests.support.gateway import eventually
-from tests.support.records import record, team_report
+from tests.support.records import record, stored, team_report
+
+pytestmark = pytest.mark.both_stores
 
 DAY = 86400
 DURATIONS = st.lists(st.just(0.0) | st.floats(0.001, 1e8), min_size=1)
@@ -42,12 +46,12 @@ def test_merged_sketches_are_within_one_percent_of_exact(some, more):
 
 
 @pytest.mark.parametrize("covered_s", [40, 5 * 3600, 28 * DAY])
-def test_a_period_holds_exactly_its_records_rolled_up_or_loose(tmp_path, covered_s):
+def test_a_period_holds_exactly_its_records_rolled_up_or_loose(store, covered_s):
     now = time.time()
     records = list(made_up_records(900, now - covered_s, now - 1))
-    store_records(tmp_path, records[0::3])
-    store_records(tmp_path, records[1::3])
-    history = store_records(tmp_path, records[2::3] + records[:9], roll_up=False).history
+    stored(store, records[0::3])
+    stored(store, records[1::3])
+    history = stored(store, records[2::3] + records[:9], roll_up=False)
     for since_s in (covered_s * 0.037, covered_s * 0.41, covered_s * 2):
         report = build_report(history, since_s, None)
         since = report["until"] - since_s
@@ -61,8 +65,8 @@ def test_a_period_holds_exactly_its_records_rolled_up_or_loose(tmp_path, covered
             assert (team["previous"] or {"requests": 0})["requests"] == before
 
 
-def test_workers_that_roll_up_at_once_count_each_record_once(tmp_path):
-    history = store_records(tmp_path, [record() for _ in range(1500)], roll_up=False).history
+def test_workers_that_roll_up_at_once_count_each_record_once(store):
+    history = stored(store, [record() for _ in range(1500)], roll_up=False)
     with ThreadPoolExecutor(3) as workers:
         list(workers.map(lambda _: history.roll_up(), range(3)))
     assert build_report(history, 3600, None)["teams"][0]["requests"] == 1500
@@ -75,28 +79,70 @@ def test_a_running_gateway_rolls_up_by_itself(serve, monkeypatch):
     for _ in range(3):
         gateway.chat()
     gateway.report()
-    db = sqlite3.connect(gateway.settings.data_dir / "gateway.sqlite3")
-    eventually(lambda: db.execute("SELECT seq FROM rolled_up").fetchone() == (3,), timeout=20)
-    db.close()
+
+    def is_rolled_up():
+        with history_of(gateway.settings).snapshot() as snapshot:
+            return not list(snapshot.loose_records(0, math.inf, None))
+
+    eventually(is_rolled_up, timeout=20)
     gateway.chat()
     assert gateway.report()["a"]["requests"] == 4
 
 
-def test_retention_bounds_records_and_rollups(tmp_path):
-    store_records(tmp_path, [record(ago=9 * DAY), *(record() for _ in range(9))])
-    store = SqliteStore(tmp_path)
+def on_store(store, work):
+    async def run():
+        async with open_store(Settings(**store)) as (opened, _):
+            return await work(opened)
 
-    async def prune():
-        await store.prune(time.time() - 7 * DAY, max_records=4)
-        await store.close()
-
-    asyncio.run(prune())
-    team = build_report(store.history, 30 * DAY, None)["teams"][0]
-    assert (team["requests"], team["sampled"]) == (9, 4)
+    return asyncio.run(run())
 
 
-def test_a_sample_is_bounded_and_even(tmp_path):
-    history = store_records(tmp_path, [record(ago=n) for n in range(3000)], roll_up=False).history
+@pytest.mark.parametrize(("roll_up", "counted"), [(True, 9), (False, 4)])
+def test_retention_bounds_records_and_rollups(store, roll_up, counted):
+    history = stored(store, [record(ago=9 * DAY), *(record() for _ in range(9))], roll_up=roll_up)
+    on_store(store, lambda opened: opened.prune(time.time() - 7 * DAY, max_records=4))
+    team = build_report(history, 30 * DAY, None)["teams"][0]
+    assert (team["requests"], team["sampled"]) == (counted, 4)
+
+
+def test_a_period_whose_first_records_are_gone_is_widened_and_not_undercounted(store):
+    start = (time.time() - 600) // 10 * 10
+    records = [record(ago=time.time() - start - 5 - n / 10) for n in range(9)]
+    history = stored(store, records)
+    on_store(store, lambda opened: opened.prune(0, max_records=4))
+    assert build_report(history, time.time() - start - 2, None)["teams"][0]["requests"] == 9
+
+
+def test_a_snapshot_is_not_changed_by_rollups_made_while_it_is_read(store):
+    history = stored(store, [record() for _ in range(5)])
+    stored(store, [record() for _ in range(3)], roll_up=False)
+    with history.snapshot() as snapshot:
+        reader = Reader(snapshot, None, 0, time.time())
+        for model in ("big", "new"):
+            stored(store, [record(model=model)])
+        groups = reader.period(time.time() - 3600, math.inf, FULL).groups
+    assert [rollup.sums["requests"] for rollup in groups.values()] == [8]
+
+
+def test_entries_expire_and_the_oldest_make_room(store):
+    kind, later = Kind("test/1", room=5000), time.time() + 60
+
+    async def work(opened):
+        await opened.put_entries([Entry(kind, "brief", b"", time.time() + 0.05)])
+        await asyncio.sleep(0.1)
+        assert await opened.entry(kind, "brief") is None
+        await opened.put_entries([Entry(kind, str(n), b"x" * 799, later) for n in range(8)])
+        kept, cursor = await opened.keys_added(kind, 0)
+        assert kept == [str(n) for n in range(8) if await opened.entry(kind, str(n))]
+        assert (await opened.keys_added(kind, cursor))[0] == []
+        return kept
+
+    assert on_store(store, work) == list("34567")
+
+
+@pytest.mark.parametrize("roll_up", [True, False])
+def test_a_sample_is_bounded_and_even(store, roll_up):
+    history = stored(store, [record(ago=n) for n in range(3000)], roll_up=roll_up)
     with history.snapshot() as snapshot:
         sample = snapshot.sample(0, math.inf, "a", 300)
     assert 300 <= len(sample) <= 700
@@ -123,25 +169,25 @@ def test_a_sample_is_bounded_and_even(tmp_path):
         ),
     ],
 )
-def test_parallel_stages_are_not_counted_twice(tmp_path, stages, starts, waited_for):
+def test_parallel_stages_are_not_counted_twice(store, stages, starts, waited_for):
     made = record(stages, starts=starts)
     assert critical_path(made) == waited_for | {"other": 0}
     shares = {name: ms / made.total_ms for name, ms in waited_for.items()}
-    assert team_report(tmp_path, [made])["stage_shares"] == pytest.approx(shares, abs=1e-3)
+    assert team_report(store, [made])["stage_shares"] == pytest.approx(shares, abs=1e-3)
 
 
-def test_requests_that_got_no_token_stay_in_the_tail_and_refusals_stay_out(tmp_path):
+def test_requests_that_got_no_token_stay_in_the_tail_and_refusals_stay_out(store):
     records = [record() for _ in range(90)]
     records += [record({"prefill": 5000}, outcome="error", status=504) for _ in range(7)]
     records += [record({"prefill": 9000}, outcome="abandoned", status=499) for _ in range(3)]
     records += [record({"prefill": 1}, outcome="error", status=429) for _ in range(200)]
-    team = team_report(tmp_path, records)
+    team = team_report(store, records)
     assert team["ttft_ms"] == pytest.approx({"p50": 100, "p95": 5000, "p99": 9000}, rel=0.01)
     assert (team["unanswered"], team["errors"], team["abandoned"]) == (10, 207, 3)
     assert [request["outcome"] for request in team["slowest"][:4]] == ["abandoned"] * 3 + ["error"]
 
 
-def test_shares_speeds_and_prefetches(tmp_path):
+def test_shares_speeds_and_prefetches(store):
     cold = {"prompt_cache": "cold", "cached_tokens": 0, "miss_cause": "system_changed"}
     records = [
         record(finish_reason="length", levers={"cap": "20"}, budget_met=True, **cold),
@@ -150,7 +196,7 @@ def test_shares_speeds_and_prefetches(tmp_path):
         record(replayed=True, decode_tps=9999, streamed=False, prefetches_used=["x"]),
         *(record({"retrieval": 9000}, route="/gateway/prefetch") for _ in range(3)),
     ]
-    team = team_report(tmp_path, records)
+    team = team_report(store, records)
     quarter = {name for name, share in team["shares"].items() if share == 0.25}
     assert quarter == {"cut_off", "routed_small", "hedged", "degraded", "replayed"}
     assert (team["requests"], team["small_sample"], team["budget"]["met_share"]) == (4, True, 0.5)
@@ -162,25 +208,25 @@ def test_shares_speeds_and_prefetches(tmp_path):
     assert "retrieval" not in team["stages_ms"]
 
 
-def test_change_against_the_period_and_the_policy_before(tmp_path):
+def test_change_against_the_period_and_the_policy_before(store):
     slow = {"prefill": 400, "decode": 100}
     records = [record(slow, ago=5000), record(slow, ago=900), record(ago=600, policy="p2")]
-    team = team_report(tmp_path, [*records, record(ago=300, policy="p2")])
+    team = team_report(store, [*records, record(ago=300, policy="p2")])
     assert team["previous"]["change"]["ttft_ms"]["p50"] == pytest.approx(-0.75, abs=0.01)
     assert team["policies"][-1]["change"]["ttft_ms"]["p95"] == pytest.approx(-0.75, abs=0.01)
     assert team["policy_changes"] == [{"at": round(records[2].at, 3), "policy": "p2"}]
     assert sum(point["requests"] for point in team["series"]) == 3
 
 
-def test_names_that_clients_make_up_are_bounded(tmp_path):
-    team = team_report(tmp_path, [record(model=f"m{n}", app_ms={f"s{n}": 1}) for n in range(300)])
+def test_names_that_clients_make_up_are_bounded(store):
+    team = team_report(store, [record(model=f"m{n}", app_ms={f"s{n}": 1}) for n in range(300)])
     assert sum(group["requests"] for group in team["groups"]) == 300
     assert max(len(team["groups"]), len(team["stages_ms"])) <= 22
 
 
-def test_a_model_name_stays_text_in_every_format(tmp_path):
+def test_a_model_name_stays_text_in_every_format(store):
     name = '=cmd|"x";@a<img src=x>[red]\x1b[2J'
-    history = store_records(tmp_path, [record(model=name)]).history
+    history = stored(store, [record(model=name)])
     report = build_report(history, 3600, None)
     page = as_html(report)
     assert "&lt;img" in page

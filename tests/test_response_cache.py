@@ -9,6 +9,8 @@ from tests.support.backend import Reply
 from tests.support.events import ROLE, delta, ending, streamed_text
 from tests.support.gateway import HELLO, REQUESTS, eventually, levers
 
+pytestmark = pytest.mark.both_stores
+
 CACHE = "cache: true"
 
 
@@ -80,9 +82,9 @@ def test_cache_control_is_respected(serve):
 
 def test_its_size_is_bounded(serve):
     gateway = serve(CACHE, settings={"cache_size": 8000})
-    for number in range(10):
+    for number in range(40):
         gateway.chat(seed=number)
-    assert [levers(gateway.chat(seed=number))["cache"] for number in (9, 0)] == ["hit", "miss"]
+    assert [levers(gateway.chat(seed=number))["cache"] for number in (39, 0)] == ["hit", "miss"]
 
 
 def test_identical_requests_share_one_call_live_even_if_the_first_client_leaves(serve, backend):

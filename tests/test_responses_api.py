@@ -75,6 +75,7 @@ def test_another_team_cannot_tell_the_response_from_one_that_never_existed(serve
     assert len(backend.received) == 1
 
 
+@pytest.mark.both_stores
 def test_ownership_is_shared_with_other_workers_and_later_runs(serve, replicas):
     first, second = serve(extra=over(replicas)), serve(extra=over(replicas))
     created = first.post(PATH).json()["id"]

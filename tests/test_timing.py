@@ -1,5 +1,7 @@
 """Headers, records and observe mode."""
 
+import contextlib
+import re
 import sqlite3
 import time
 
@@ -12,6 +14,7 @@ from tests.support.backend import Reply
 from tests.support.events import ROLE, delta, ending
 from tests.support.gateway import HELLO, eventually, in_thread, levers, stages
 from tests.support.policies import tool
+from tests.support.records import everything_stored
 
 EVERYTHING = "max_tokens: 400, route: {simple: small}, prefix: {move_volatile: true}"
 TIMED_PROMPT = "Current time: 10:00\nBe kind."
@@ -130,23 +133,26 @@ def test_a_team_sees_only_its_own_requests_and_report(serve):
     assert gateway.get("/gateway/report?team=a' OR 1=1--", "key-admin").json()["teams"] == []
 
 
+@pytest.mark.both_stores
 def test_records_reach_a_versioned_store_without_text_or_keys(serve, backend):
     backend.will_answer({"error": {"message": "Bad word: zebra", "code": "the zebra is bad"}}, 400)
     gateway = serve(f"{EVERYTHING}, moderation: {{backend: main}}, retrieval: {{source: search}}")
     for _ in range(2):
         gateway.chat("What is a zebra?", system="Now: 10:00\nzebra")
     gateway.stop()
-    database = sqlite3.connect(gateway.settings.data_dir / "gateway.sqlite3")
-    assert database.execute("SELECT count(*) FROM records").fetchone() == (2,)
-    assert database.execute("PRAGMA user_version").fetchone()[0] >= 1
-    database.close()
-    stored = b"".join(path.read_bytes() for path in gateway.settings.data_dir.iterdir())
+    stored = everything_stored(gateway.settings)
+    assert len(set(re.findall(rb'{"version":1,"id":"(req_\w+)', stored))) == 2
+    if gateway.settings.redis_url is None:
+        with contextlib.closing(
+            sqlite3.connect(gateway.settings.data_dir / "gateway.sqlite3")
+        ) as db:
+            assert db.execute("PRAGMA user_version").fetchone()[0] >= 1
     assert not any(secret in stored for secret in (b"zebra", b"Hello", b"key-a", b"backend-secret"))
 
 
 def test_a_store_that_cannot_be_written_fails_no_request_and_loses_nothing(serve, tmp_path, caplog):
     (obstacle := tmp_path / "blocked").write_text("a file where the folder should be")
-    gateway = serve(settings={"data_dir": obstacle})
+    gateway = serve(settings={"data_dir": obstacle, "redis_url": None})
     for _ in range(3):
         assert gateway.chat().status_code == 200
         time.sleep(0.2)

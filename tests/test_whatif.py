@@ -4,20 +4,21 @@ import json
 
 import pytest
 
-from benchmarks.rig.history import store_records
 from gateway.lab.simulated_model import Behaviour
 from gateway.lab.simulator import Simulator
 from tests.support.gateway import in_thread
 from tests.support.policies import BACKEND_KEY, policy_text
-from tests.support.records import record
+from tests.support.records import record, stored
+
+pytestmark = pytest.mark.both_stores
 
 pytest_plugins = ["tests.support.command"]
 
 
 @pytest.fixture
-def whatif(gateway_command, tmp_path):
+def whatif(gateway_command, store, tmp_path):
     def predict(levers, records=(), *options, **policy):
-        store_records(tmp_path / "data", list(records))
+        stored(store, list(records))
         (tmp_path / "new.yaml").write_text(policy_text(levers=levers, **policy))
         assert "predicted" in gateway_command("whatif", "new.yaml", *options)[1]
         output = gateway_command("whatif", "new.yaml", "--format", "json", *options)[1]

@@ -7,7 +7,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from gateway.store.sqlite import SqliteStore
+from gateway.settings import Settings
+from gateway.store.base import History
+from gateway.store.choice import history_of, open_store
 from gateway.timing.record import RECORD_VERSION, Record, encode_record
 
 TEAMS = ("support", "search", "agents", "billing", "docs", "mobile", "sales", "nightly")
@@ -63,29 +65,30 @@ def made_up_records(count: int, since: float, until: float, seed: int = 0) -> It
         )
 
 
-def store_records(folder: Path, records: list[Record], *, roll_up: bool = True) -> SqliteStore:
+def store_records(settings: Settings, records: list[Record], *, roll_up: bool = True) -> History:
     """Write them as a gateway does."""
 
     async def write() -> None:
-        await store.add_records([encode_record(record) for record in records])
-        await store.close()
+        async with open_store(settings) as (store, _):
+            await store.add_records({record.id: encode_record(record) for record in records})
 
-    store = SqliteStore(folder)
     asyncio.run(write())
+    history = history_of(settings)
     if roll_up:
-        store.history.roll_up()
-    return store
+        history.roll_up()
+    return history
 
 
 def fill(folder: Path, count: int, seconds: float) -> Iterator[int]:
     """Spread `count` records over the last `seconds`, going on where an earlier call stopped."""
     folder.mkdir(parents=True, exist_ok=True)
+    settings = Settings(data_dir=folder, redis_url=None)
     progress = folder / "progress.json"
     until, done = json.loads(progress.read_text()) if progress.exists() else (time.time(), 0)
     while done < count:
         size = min(BATCH, count - done)
         start, end = (until - seconds * (1 - n / count) for n in (done, done + size))
-        store_records(folder, list(made_up_records(size, start, end, seed=done)))
+        store_records(settings, list(made_up_records(size, start, end, seed=done)))
         done += size
         progress.write_text(json.dumps([until, done]))
         yield done

@@ -1,59 +1,99 @@
-"""A backend that costs next to nothing, so that what a proxy adds is all that is measured."""
+"""A backend that costs next to nothing, so that what a proxy adds is all that is measured.
+
+It answers at once, unless the prompt holds `paced(N)`. Such a stream gets one token, waits until N
+of them are open, and then gets the rest at 50 a second.
+"""
 
 import argparse
 import asyncio
 import json
+import re
 from typing import Any
 
 import httptools
 import uvloop
 
 CHUNKS = 20
+PACED_CHUNKS = 150
+TOKENS_PER_SECOND = 50
+_PHASES = 20  # paced streams do not all speak in the same instant
+_PACED = re.compile(rb"paced\((\d+)\)")
 _HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 _HEALTHY = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: 2\r\n\r\n{}"
 
 
-def _framed(data: bytes) -> bytes:
+def framed(data: bytes) -> bytes:
     event = b"data: %b\n\n" % data
     return b"%x\r\n%b\r\n" % (len(event), event)
 
 
-def _chunk(delta: dict[str, str] | None, finish: str | None = None, **fields: Any) -> bytes:
+def chunk(delta: dict[str, str] | None, finish: str | None = None, **fields: Any) -> bytes:
     choices = [] if delta is None else [{"index": 0, "delta": delta, "finish_reason": finish}]
     identity = {"id": "chatcmpl-1", "object": "chat.completion.chunk", "created": 1, "model": "big"}
-    return _framed(json.dumps({**identity, "choices": choices, **fields}).encode())
+    return framed(json.dumps({**identity, "choices": choices, **fields}).encode())
 
 
-_OPENING = _HEAD + _chunk({"role": "assistant", "content": ""})
-_TOKEN = _chunk({"content": " token"})
+OPENING = _HEAD + chunk({"role": "assistant", "content": ""})
+_TOKEN = chunk({"content": " token"})
 _USAGE = {"prompt_tokens": 500, "completion_tokens": CHUNKS, "total_tokens": 500 + CHUNKS}
-_CLOSING = _chunk({}, "stop") + _chunk(None, usage=_USAGE) + _framed(b"[DONE]") + b"0\r\n\r\n"
+CLOSING = chunk({}, "stop") + chunk(None, usage=_USAGE) + framed(b"[DONE]") + b"0\r\n\r\n"
+
+_gathering: list[Any] = []
+_pacers: set[asyncio.Task[None]] = set()
 
 
-class _Connection(asyncio.Protocol):
+class Connection(asyncio.Protocol):
     def connection_made(self, transport: Any) -> None:
-        self._transport = transport
+        self.transport = transport
+        self._body: list[bytes] = []
+        self.on_body = self._body.append
         self._parser = httptools.HttpRequestParser(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self.transport in _gathering:
+            _gathering.remove(self.transport)
 
     def data_received(self, data: bytes) -> None:
         self._parser.feed_data(data)
 
     def on_message_complete(self) -> None:
-        if self._parser.get_method() != b"POST":
-            self._transport.write(_HEALTHY)
-            return
-        for part in (_OPENING, *[_TOKEN] * CHUNKS, _CLOSING):
-            self._transport.write(part)
+        if self._parser.get_method() == b"POST":
+            self.answer(b"".join(self._body) if sum(map(len, self._body)) < 10_000 else b"")
+        else:
+            self.transport.write(_HEALTHY)
+        self._body.clear()
+
+    def answer(self, short_body: bytes) -> None:
+        paced = _PACED.search(short_body)
+        for part in (OPENING, _TOKEN) if paced else (OPENING, *[_TOKEN] * CHUNKS, CLOSING):
+            self.transport.write(part)
+        if paced:
+            _gathering.append(self.transport)
+            if len(_gathering) >= int(paced[1]):
+                _pacers.add(pacer := asyncio.create_task(_pace(_gathering.copy())))
+                pacer.add_done_callback(_pacers.discard)
+                _gathering.clear()
 
 
-async def _serve(port: int) -> None:
-    server = await asyncio.get_running_loop().create_server(
-        _Connection, "127.0.0.1", port, backlog=4096
-    )
-    await server.serve_forever()
+async def _pace(streams: list[Any]) -> None:
+    loop = asyncio.get_running_loop()
+    started = loop.time()
+    for step in range(PACED_CHUNKS * _PHASES):
+        await asyncio.sleep(started + step / _PHASES / TOKENS_PER_SECOND - loop.time())
+        for stream in streams[step % _PHASES :: _PHASES]:
+            if not stream.is_closing():
+                stream.write(_TOKEN if step < (PACED_CHUNKS - 1) * _PHASES else CLOSING)
+
+
+def main(protocol: type[Connection]) -> None:
+    async def serve(port: int) -> None:
+        loop = asyncio.get_running_loop()
+        await (await loop.create_server(protocol, "127.0.0.1", port, backlog=4096)).serve_forever()
+
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--port", type=int, required=True)
+    uvloop.run(serve(parser.parse_args().port))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--port", type=int, required=True)
-    uvloop.run(_serve(parser.parse_args().port))
+    main(Connection)

@@ -1,5 +1,6 @@
 """Starting servers on loopback, and stopping exactly those."""
 
+import asyncio
 import contextlib
 import os
 import socket
@@ -8,7 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import httpx
@@ -23,13 +24,23 @@ MODELS = Path(os.environ.get("GATEWAY_TEST_MODELS") or ROOT / ".cache/models")
 class Server:
     port: int
     process: psutil.Process
+    folder: Path = Path()  # a gateway's policy and data
 
     @property
     def url(self) -> str:
         return f"http://127.0.0.1:{self.port}"
 
     def cpu_s(self) -> float:
-        return sum(sum(process.cpu_times()[:2]) for process in self._tree())
+        """With that of its child processes, running or ended."""
+        return sum(sum(process.cpu_times()[:4]) for process in self._tree())
+
+    async def at_rest(self) -> None:
+        """Wait for work in the background, which would be charged to whatever is measured next."""
+        for _ in range(100):
+            before = self.cpu_s()
+            await asyncio.sleep(0.3)
+            if self.cpu_s() - before < 0.03:
+                return
 
     def memory_mb(self) -> float:
         return sum(process.memory_info().rss for process in self._tree()) / 2**20
@@ -88,14 +99,21 @@ def _answers(url: str) -> bool:
         return False
 
 
+def write_policy(folder: Path, policy: Mapping[str, object]) -> Path:
+    (draft := folder / "draft.yaml").write_text(yaml.safe_dump({"version": 1, **policy}))
+    return draft.replace(folder / "policy.yaml")
+
+
 @contextlib.contextmanager
-def gateway(policy: Mapping[str, object], *, core: int | None = None) -> Iterator[Server]:
+def gateway(
+    policy: Mapping[str, object], *, core: int | None = None, env: Mapping[str, str] | None = None
+) -> Iterator[Server]:
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "policy.yaml")
-        path.write_text(yaml.safe_dump({"version": 1, **policy}))
+        path = write_policy(Path(folder), policy)
+        env = {"GATEWAY_DATA_DIR": folder, "GATEWAY_REDIS_URL": "", **(env or {})}
         command = [sys.executable, "-m", "gateway", "serve", "--policy", path]
-        with server(command, "/readyz", env={"GATEWAY_DATA_DIR": folder}, core=core) as started:
-            yield started
+        with server(command, "/readyz", env=env, core=core) as started:
+            yield replace(started, folder=Path(folder))
 
 
 def llama_server(model: str, *options: object) -> contextlib.AbstractContextManager[Server]:

@@ -26,13 +26,18 @@ class Connection(asyncio.Protocol):
     async def ask(self, request: bytes, tokens: int) -> float:
         """Return the seconds to the first token. A reply that is not whole raises."""
         self._done = asyncio.get_running_loop().create_future()
-        self._body, self._first_token = b"", 0.0
+        self._body.clear()
+        self.first_token = 0.0
         started = perf_counter()
         self._transport.write(request)
         await self._done
-        if self._body.count(b' token"') != tokens or b"[DONE]" not in self._body:
+        if self.tokens != tokens or b"[DONE]" not in self._body:
             raise RuntimeError(f"not a whole reply: {self._body[-400:]!r}")
-        return self._first_token - started
+        return self.first_token - started
+
+    @property
+    def tokens(self) -> int:
+        return self._body.count(b' token"')
 
     def close(self) -> None:
         self._transport.close()
@@ -40,6 +45,7 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport: Any) -> None:
         self._transport = transport
         self._parser = httptools.HttpResponseParser(self)
+        self._body, self.first_token = bytearray(), 0.0
         self._done: asyncio.Future[None] | None = None
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -51,9 +57,9 @@ class Connection(asyncio.Protocol):
 
     def on_body(self, body: bytes) -> None:
         self._body += body
-        if not self._first_token and b' token"' in body:
-            self._first_token = perf_counter()
+        if not self.first_token and b' token"' in body:
+            self.first_token = perf_counter()
 
     def on_message_complete(self) -> None:
-        assert self._done
-        self._done.set_result(None)
+        if self._done and not self._done.done():
+            self._done.set_result(None)

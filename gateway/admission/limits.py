@@ -1,72 +1,85 @@
-"""Per-team limits on requests, tokens and concurrency."""
+"""Per-team limits on requests, tokens and concurrency, and keeping them within one process."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Protocol
 
 from gateway.errors import GatewayError
 from gateway.policy.schema import Limits
 
+Settle = Callable[[int], None]  # to be called with the tokens really used, once the request ends
 
-class Bucket:
-    """Refills continuously, and holds a minute's worth. It may go into debt."""
 
-    def __init__(self) -> None:
-        self._spent = 0.0
-        self._at = 0.0
-
-    def wait_for(self, amount: float, per_minute: float, now: float) -> float:
-        """Seconds until `amount` is there. More than it can hold waits for a full bucket."""
-        self._spent = max(0.0, self._spent - (now - self._at) * per_minute / 60)
-        self._at = now
-        return max(0.0, (self._spent + min(amount, per_minute) - per_minute) * 60 / per_minute)
-
-    def spend(self, amount: float) -> None:
-        self._spent = max(0.0, self._spent + amount)
+class Limiter(Protocol):
+    async def admit(self, name: str, limits: Limits, estimated_tokens: int) -> Settle:
+        """Raise a 429, or charge the request to the allowance with this name."""
 
 
 @dataclass(slots=True)
-class _Use:
-    requests: Bucket = field(default_factory=Bucket)
-    tokens: Bucket = field(default_factory=Bucket)
+class Use:
+    """What is spent of two buckets. Each refills continuously, holds a minute's worth, and may go
+    into debt. With a `weight`, a request stands for that many, of which the others go unseen.
+    """
+
+    requests: float = 0.0
+    tokens: float = 0.0
+    at: float = 0.0
     running: int = 0
 
+    def refill(self, limits: Limits, now: float) -> None:
+        minutes, self.at = (now - self.at) / 60, now
+        self.requests = _drained(self.requests, limits.requests_per_minute, minutes)
+        self.tokens = _drained(self.tokens, limits.tokens_per_minute, minutes)
 
-class TeamLimits:
-    """Each of several workers enforces an equal part of a limit."""
+    def refusal(self, limits: Limits, tokens: int, weight: int = 1) -> GatewayError | None:
+        if limits.concurrent and self.running * weight >= limits.concurrent:
+            return too_many(f"{limits.concurrent} concurrent requests", 1)
+        for_requests = _wait_s(self.requests, weight, limits.requests_per_minute)
+        for_tokens = _wait_s(self.tokens, tokens * weight, limits.tokens_per_minute)
+        if for_tokens > max(for_requests, 1e-6):
+            return too_many(f"{limits.tokens_per_minute} tokens per minute", for_tokens)
+        if for_requests > 1e-6:
+            return too_many(f"{limits.requests_per_minute} requests per minute", for_requests)
+        return None
 
-    def __init__(self, workers: int, clock: Callable[[], float]) -> None:
+    def take(self, limits: Limits, tokens: int, now: float, weight: int = 1) -> None:
+        self.refill(limits, now)
+        if refusal := self.refusal(limits, tokens, weight):
+            raise refusal
+        self.charge(tokens, weight)
+
+    def charge(self, tokens: int, weight: int = 1) -> None:
+        self.requests += weight
+        self.tokens += tokens * weight
+        self.running += 1
+
+    def settle(self, extra_tokens: int) -> None:
+        self.running -= 1
+        self.tokens = max(0.0, self.tokens + extra_tokens)
+
+
+def _drained(spent: float, per_minute: int | None, minutes: float) -> float:
+    return max(0.0, spent - minutes * per_minute) if per_minute else 0.0
+
+
+def _wait_s(spent: float, amount: int, per_minute: int | None) -> float:
+    """More than a bucket can hold waits for a full one."""
+    return (spent + min(amount, per_minute) - per_minute) * 60 / per_minute if per_minute else 0.0
+
+
+class LocalLimits:
+    """If there are several `workers` after all, each keeps an equal part of a limit."""
+
+    def __init__(self, clock: Callable[[], float], workers: int = 1) -> None:
         self._workers = workers
         self._clock = clock
-        self._teams: dict[str, _Use] = {}
+        self._uses: dict[str, Use] = {}
 
-    def admit(self, team: str, limits: Limits, estimated_tokens: int) -> Callable[[int], None]:
-        """Raise a 429, or return what to call with the tokens really used once the request ends."""
-        use = self._teams.get(team) or self._teams.setdefault(team, _Use())
-        if limits.concurrent and use.running >= math.ceil(limits.concurrent / self._workers):
-            raise too_many(f"{limits.concurrent} concurrent requests", 1)
-        charges = (
-            (use.requests, 1, limits.requests_per_minute, "requests"),
-            (use.tokens, estimated_tokens, limits.tokens_per_minute, "tokens"),
-        )
-        now = self._clock()
-        waits = [
-            (bucket.wait_for(amount, limit / self._workers, now), limit, unit)
-            for bucket, amount, limit, unit in charges
-            if limit
-        ]
-        wait_s, limit, unit = max(waits, default=(0, 0, ""))
-        if wait_s > 1e-6:
-            raise too_many(f"{limit} {unit} per minute", wait_s)
-        use.requests.spend(1 if limits.requests_per_minute else 0)
-        use.tokens.spend(estimated_tokens if limits.tokens_per_minute else 0)
-        use.running += 1
-
-        def settle(used_tokens: int) -> None:
-            use.running -= 1
-            use.tokens.spend(used_tokens - estimated_tokens if limits.tokens_per_minute else 0)
-
-        return settle
+    async def admit(self, name: str, limits: Limits, estimated_tokens: int) -> Settle:
+        use = self._uses.get(name) or self._uses.setdefault(name, Use())
+        use.take(limits, estimated_tokens, self._clock(), self._workers)
+        return lambda used_tokens: use.settle((used_tokens - estimated_tokens) * self._workers)
 
 
 def retry_after(seconds: float) -> list[tuple[bytes, bytes]]:

@@ -4,13 +4,11 @@ import argparse
 import asyncio
 import sys
 
-import uvicorn
-
 from gateway.cli.serve import add_listening_arguments, open_port
 from gateway.lab.demo import demo_policy, demo_simulator, send_sample_traffic
 from gateway.policy.live import LivePolicy
 from gateway.server.app import create_app
-from gateway.server.process import configure_logging, server_config, url_of
+from gateway.server.process import Server, configure_logging, url_of
 from gateway.settings import Settings
 
 _WELCOME = """\
@@ -35,9 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, settings: Settings) -> None:
     configure_logging(settings)
-    asyncio.run(
-        _serve(settings.model_copy(update={"data_dir": settings.demo_data_dir, "workers": 1}))
-    )
+    asyncio.run(_serve(settings.for_demo()))
 
 
 async def _serve(settings: Settings) -> None:
@@ -47,7 +43,7 @@ async def _serve(settings: Settings) -> None:
         url = url_of(listener)
         command = sys.argv[0] if sys.argv[0].endswith("gateway") else "gateway"
         print(_WELCOME.format(url=url, command=command), flush=True)
-        server = uvicorn.Server(server_config(lambda: create_app(settings, policy), settings))
+        server = Server(lambda: create_app(settings, policy), settings)
         traffic = asyncio.create_task(send_sample_traffic(url))
         try:
             await server.serve(sockets=[listener])

@@ -9,7 +9,7 @@ from gateway.reports.summary import build_report
 from gateway.reports.terminal import plain_console, print_report
 from gateway.reports.web.views import as_html
 from gateway.settings import Settings
-from gateway.store.sqlite import SqliteStore
+from gateway.store.choice import history_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> None:
-    store = SqliteStore(settings.demo_data_dir if arguments.demo else settings.data_dir)
-    report = build_report(store.history, arguments.since, arguments.team)
+    history = history_of(settings.for_demo() if arguments.demo else settings)
+    report = build_report(history, arguments.since, arguments.team)
     if arguments.format == "json":
         print(json.dumps(report, indent=2))
     elif arguments.format != "table":
@@ -32,6 +32,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> None:
             console.print("Simulated traffic from `gateway demo`.\n")
         print_report(report, console)
         if not report["teams"]:
-            console.print(f"Looked in {store.path}; set GATEWAY_DATA_DIR as the server has it.")
-            if not arguments.demo and SqliteStore(settings.demo_data_dir).path != store.path:
+            where = "GATEWAY_DATA_DIR and GATEWAY_REDIS_URL"
+            console.print(f"Looked in {history}; set {where} as the server has them.")
+            if not arguments.demo and history_of(settings.for_demo()) != history:
                 console.print("For the demo's traffic, add --demo.")

@@ -9,7 +9,9 @@ from pathlib import Path
 from gateway.cli.failure import CommandError
 from gateway.policy.live import LivePolicy
 from gateway.server.process import configure_logging, listen, serve, url_of
+from gateway.server.supervisor import supervise
 from gateway.settings import Settings
+from gateway.store.choice import history_of
 from gateway.upstream.network import tls_context
 
 log = logging.getLogger(__name__)
@@ -37,14 +39,15 @@ def run(arguments: argparse.Namespace, settings: Settings) -> None:
     policy = LivePolicy(settings)  # fails here, with its message, rather than in a worker
     policy.log_warnings()
     try:
-        tls_context(settings)
+        if settings.ca_bundle:
+            tls_context(settings)
     except ssl.SSLError:
         raise CommandError("GATEWAY_CA_BUNDLE is not a file of PEM certificates") from None
-    if settings.redis_url:
-        log.warning("GATEWAY_REDIS_URL is reserved: this version keeps its state in SQLite.")
+    history = history_of(settings)
     listener = open_port(settings)
     log.info("Serving policy %s at %s/v1", policy.current.hash, url_of(listener))
-    serve(settings, listener)
+    log.info("Records go to %s.", history)
+    (supervise if settings.workers > 1 else serve)(settings, listener)
 
 
 def open_port(settings: Settings) -> socket.socket:

@@ -18,7 +18,7 @@ from gateway.reports.trip import Speed
 from gateway.reports.whatif import predict
 from gateway.reports.words import duration, percent, printable
 from gateway.settings import Settings
-from gateway.store.sqlite import SqliteStore
+from gateway.store.choice import history_of
 
 
 class _ProbedModel(msgspec.Struct):
@@ -49,14 +49,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, settings: Settings) -> None:
     candidate = load_policy(arguments.candidate, settings)
     probed = {name: speed for path in arguments.probe for name, speed in _speeds(path).items()}
-    store = SqliteStore(settings.demo_data_dir if arguments.demo else settings.data_dir)
-    prediction = predict(store.history, candidate, arguments.since, arguments.team, probed)
+    history = history_of(settings.for_demo() if arguments.demo else settings)
+    prediction = predict(history, candidate, arguments.since, arguments.team, probed)
     if arguments.format == "json":
         print(json.dumps(prediction, indent=2))
     elif prediction["teams"]:
         _print(prediction)
     else:
-        print(f"No requests to replay in this period. Looked in {store.path}.")
+        print(f"No requests to replay in this period. Looked in {history}.")
 
 
 def _speeds(path: Path) -> dict[str, Speed]:

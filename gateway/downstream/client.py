@@ -10,6 +10,9 @@ from gateway.settings import Settings
 from gateway.timing.headers import Headers
 from gateway.wire.sse import KEEP_ALIVE
 
+# A key in the ASGI scope. The server calls back when the client leaves or the reply is complete.
+ON_END = "gateway.on_end"
+
 _OFF = (b"0", b"false", b"off", b"no")
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -61,7 +64,10 @@ class Client:
         loop, patience_s = asyncio.get_running_loop(), settings.hold_headers
         self._longest_stuck_s = settings.request_timeout
         self._handler = asyncio.current_task(loop)
-        self._watcher = loop.create_task(self._await_disconnect())
+        if call_at_end := self.scope.get(ON_END):
+            call_at_end(self._ended)
+        else:
+            self._watcher = loop.create_task(self._await_disconnect())
         if stream_headers:
             self._ticker = loop.call_later(patience_s, self._tick, patience_s, stream_headers)
 
@@ -111,6 +117,9 @@ class Client:
         # The server also reports a disconnect once the reply is complete, which ends this task.
         while (await self.receive())["type"] != "http.disconnect":
             pass
+        self._ended()
+
+    def _ended(self) -> None:
         if self._ticker:
             self._ticker.cancel()
         self._is_gone = True

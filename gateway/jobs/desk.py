@@ -5,9 +5,10 @@ import re
 import time
 
 from gateway.admission.limits import too_many
-from gateway.errors import GatewayError
+from gateway.errors import NO_RETRY, GatewayError
 from gateway.exchange import Exchange
-from gateway.jobs.store import Job, JobStore
+from gateway.jobs.base import Job, JobStore
+from gateway.levers.plan import SKIPPED
 from gateway.settings import Settings
 from gateway.store.base import StoreError
 from gateway.wire.jsoncodec import Json, decode, encode
@@ -30,12 +31,13 @@ def prefers_async(exchange: Exchange) -> bool:
 
 
 class JobDesk:
-    def __init__(self, settings: Settings) -> None:
-        self.store = JobStore(settings.data_dir)
+    def __init__(self, settings: Settings, store: JobStore) -> None:
+        self.store = store
         self.news = asyncio.Event()  # for this worker's runner; the others find out by polling
         self._settings = settings
 
-    async def accept(self, exchange: Exchange) -> None:
+    async def accept(self, exchange: Exchange) -> bool:
+        """False if the job cannot be stored. `Prefer` is only a wish, so answer it at once."""
         request, record = exchange.request, exchange.record
         assert request
         headers = {
@@ -59,12 +61,15 @@ class JobDesk:
             headers=encode(headers),
             request=encode(body),
         )
-        record.route = ROUTE
         try:
             added = await self.store.add(job, self._settings.max_jobs)
-        except StoreError:
-            message = "The job cannot be stored, so it was not accepted."
-            raise GatewayError(503, "store_unavailable", message) from None
+        except StoreError as error:
+            if error.may_have_worked and not job.repeatable:
+                message = f"It is not known whether job {job.id} was stored. Poll it to find out."
+                raise GatewayError(503, "store_unavailable", message, headers=NO_RETRY) from None
+            exchange.decide("jobs", SKIPPED, "the job could not be stored")
+            return False
+        record.route = ROUTE
         if not added:
             raise too_many(f"{self._settings.max_jobs} unfinished jobs", 5)
         self.news.set()
@@ -74,9 +79,10 @@ class JobDesk:
             (b"preference-applied", b"respond-async"),
         ]
         await exchange.answer_json(202, encode(self.describe(job)))
+        return True
 
     async def find(self, job_id: str, team: str | None) -> Job:
-        job = await self.store.get(job_id, team) if team and self.store.path.exists() else None
+        job = await self.store.get(job_id, team) if team and self.store.may_hold_jobs else None
         if job is None or (
             job.finished_at and job.finished_at + self._settings.job_ttl < time.time()
         ):

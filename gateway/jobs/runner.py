@@ -11,8 +11,8 @@ from starlette.types import Message
 
 from gateway.downstream.client import Client
 from gateway.errors import GatewayError
+from gateway.jobs.base import Job
 from gateway.jobs.desk import JobDesk
-from gateway.jobs.store import Job
 from gateway.jobs.webhook import RETRY_DELAYS_S, notify
 from gateway.policy.live import LivePolicy
 from gateway.settings import Settings
@@ -73,15 +73,20 @@ class JobRunner:
         self._handle = handle
         self._lease = os.urandom(8).hex()
         self._running: dict[str, asyncio.Task[None]] = {}
+        self._unrepeatable: set[str] = set()
+        self.takes_more = True
+
+    @property
+    def cannot_stop(self) -> bool:
+        """Whether a job is running that no other worker may start again."""
+        return bool(self._unrepeatable)
 
     async def run(self) -> None:
         try:
             while True:
                 self._desk.news.clear()
-                if self._store.path.exists():  # it does not until the first job
-                    with contextlib.suppress(
-                        StoreError
-                    ):  # a lease runs out, and all is tried again
+                if self._store.may_hold_jobs:
+                    with contextlib.suppress(StoreError):  # a lease runs out, and it is tried again
                         await self._tend()
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_POLL_INTERVAL_S):
@@ -98,7 +103,7 @@ class JobRunner:
             for job_id in self._running.keys() & set(ids) - ours:
                 self._running[job_id].cancel()
         await self._store.expire(now - self._settings.job_ttl)
-        free = self._settings.job_concurrency - len(self._running)
+        free = self._settings.job_concurrency - len(self._running) if self.takes_more else 0
         for job in await self._store.claim(self._lease, now, now + LEASE_S, free):
             if job.id in self._running:  # it has only just ended, and its webhook is due
                 await self._store.put_back(job, now, job.tries - 1)
@@ -106,11 +111,14 @@ class JobRunner:
                 self._running[job.id] = asyncio.create_task(self._take_up(job))
 
     async def _take_up(self, job: Job) -> None:
+        if not (job.repeatable or job.finished_at):
+            self._unrepeatable.add(job.id)
         try:
             with contextlib.suppress(StoreError):
                 await (self._notify(job) if job.finished_at else self._answer(job))
         finally:
             del self._running[job.id]
+            self._unrepeatable.discard(job.id)
             self._desk.news.set()
 
     async def _answer(self, job: Job) -> None:
@@ -154,7 +162,10 @@ class JobRunner:
     async def _finish(self, job: Job, status_code: int, result: bytes) -> None:
         job.status = "completed" if status_code < 300 else "failed"
         job.status_code, job.result = status_code, result
-        await self._store.finish(job, time.time())
+        while True:  # the answer has been paid for, so it waits out an outage
+            with contextlib.suppress(StoreError):
+                return await self._store.finish(job, time.time())
+            await asyncio.sleep(_POLL_INTERVAL_S)
 
     async def _notify(self, job: Job) -> None:
         team = self._policy.current.team_specs.get(job.team)

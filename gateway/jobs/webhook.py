@@ -4,7 +4,7 @@ import base64
 import hashlib
 import hmac
 
-from gateway.jobs.store import Job
+from gateway.jobs.base import Job
 from gateway.policy.schema import Webhook
 from gateway.upstream.services import Services
 from gateway.wire.jsoncodec import encode

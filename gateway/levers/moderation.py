@@ -26,6 +26,7 @@ _CALLS_AT_ONCE = 8
 _REMEMBERED_S = 3600
 
 Categories = tuple[str, ...]  # what a text was flagged for; empty if it passed
+Verdicts = dict[str, Categories]  # by `Check.key`, in hex
 
 
 class _Verdict(NamedTuple):
@@ -64,6 +65,17 @@ class Moderator:
             elif known.categories:
                 return known.categories
         return await self._judge(check, new, "user")
+
+    async def verdicts_on(self, check: Check, texts: list[str]) -> Verdicts:
+        """Judge the texts, and give what another worker needs to do without judging them."""
+        await self.judge_input(check, texts)
+        keys = [check.key(piece) for text in texts for piece in _pieces(text, check.options)]
+        return {key.hex(): known.categories for key in keys if (known := self._verdicts.get(key))}
+
+    def adopt(self, verdicts: Verdicts) -> None:
+        for name, categories in verdicts.items():
+            if self._verdicts.get(key := bytes.fromhex(name)) is None:
+                self._verdicts.put(key, _Verdict(categories, now()))
 
     async def judge_output(self, check: Check, text: str) -> Categories:
         return await self._judge(check, dict.fromkeys(_pieces(text, check.options)), "assistant")

@@ -1,6 +1,6 @@
 """Letting a request in: whose it is, whether it is well-formed, and whether it is one too many."""
 
-from gateway.admission.limits import TeamLimits
+from gateway.admission.limits import Limiter
 from gateway.downstream.body import BODY_ARRIVED, read_body
 from gateway.downstream.client import api_key_in
 from gateway.errors import GatewayError
@@ -19,9 +19,9 @@ _BYTES_PER_TOKEN = 4
 
 
 class Admission:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, limiter: Limiter) -> None:
         self._settings = settings
-        self._limits = TeamLimits(settings.workers, now)
+        self.limiter = limiter
 
     def authenticate(self, exchange: Exchange) -> None:
         client, policy, timeline = exchange.client, exchange.policy, exchange.timeline
@@ -54,13 +54,17 @@ class Admission:
         exchange.timeline.worked(started)
         return request
 
-    def apply_limits(self, exchange: Exchange, *, is_sent_later: bool = False) -> None:
+    async def apply_limits(self, exchange: Exchange, *, is_sent_later: bool = False) -> None:
         """The prompt is charged by estimate now, and corrected from the usage at the end."""
         spec = exchange.policy.team_specs.get(exchange.team)
         if spec is None or spec.limits is None:
             return
         record, estimate = exchange.record, _estimated_tokens(exchange)
-        settle = self._limits.admit(exchange.team, spec.limits, estimate)
+        started = now()
+        try:
+            settle = await self.limiter.admit(f"team {exchange.team}", spec.limits, estimate)
+        finally:
+            exchange.timeline.worked(started)  # a wait for Redis is the gateway's doing
 
         def charge() -> None:
             reached_model = exchange.call is not None and 200 <= exchange.call.status < 300

@@ -7,10 +7,10 @@ from gateway.errors import GatewayError, bad_field
 from gateway.exchange import Exchange
 from gateway.policy.addresses import Address
 from gateway.policy.compiled import Model, Policy
-from gateway.store.base import StoreError
+from gateway.store.base import Kind, StoreError
 from gateway.store.bookkeeper import Bookkeeper
 
-_KIND = "response-owner/1"
+_KIND = Kind("response-owner/1")
 _TTL_S = 30 * 86400  # as long as OpenAI keeps a response
 
 

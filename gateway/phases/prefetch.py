@@ -4,19 +4,19 @@ import asyncio
 import contextlib
 from typing import cast
 
-from gateway.admission.limits import Bucket, too_many
+from gateway.admission.limits import too_many
 from gateway.bounded import LRU
 from gateway.errors import GatewayError
 from gateway.exchange import Exchange
 from gateway.levers.plan import Plan
 from gateway.phases.admission import Admission
 from gateway.phases.leg import Leg, Load
-from gateway.phases.prefetched import query_key
-from gateway.phases.preparation import Preparation, query_of
+from gateway.phases.preparation import Preparation
 from gateway.planning import Planner
 from gateway.policy.addresses import Address
 from gateway.policy.levers import Prefetch
-from gateway.timing.timeline import Timeline
+from gateway.policy.schema import Limits
+from gateway.upstream.failures import retry_after_s
 from gateway.upstream.fleet import Fleet
 from gateway.wire.conversation import Conversation
 from gateway.wire.jsoncodec import encode
@@ -33,48 +33,41 @@ class Prefetcher:
         self._planner = planner
         self._preparation = preparation
         self._admission = admission
-        self._buckets: dict[str, Bucket] = {}
         self._warmed_at: LRU[tuple[int, str, Address], float] = LRU(10_000)
 
     async def handle(self, exchange: Exchange) -> None:
         plan = cast("Plan[Conversation]", exchange.plan)
         options = None if plan.rehearsal else plan.levers.prefetch
-        started = self._start(exchange, plan, options) if options else []
+        started = await self._start(exchange, plan, options) if options else []
         await exchange.answer_json(202, encode({"id": exchange.record.id, "started": started}))
 
-    def _start(self, exchange: Exchange, plan: Plan[Conversation], options: Prefetch) -> list[str]:
-        bucket = self._buckets.setdefault(exchange.team, Bucket())
-        per_minute = options.per_minute / self._fleet.settings.workers
-        if wait_s := bucket.wait_for(1, per_minute, self._fleet.clock()):
-            raise too_many(f"{options.per_minute} prefetches per minute", wait_s)
-        bucket.spend(1)
-        preparation, record, levers = self._preparation, exchange.record, plan.levers
-        begin, started = preparation.prefetched.start, ["connection"]
-        texts = cast("Conversation", exchange.request).client_texts()
-        if levers.moderation and texts:
-            check = preparation.check(exchange, levers.moderation)
-            begin(
-                record,
-                check.key(texts[-1]),
-                preparation.moderator.judge_input(check, texts),
-                options.ttl,
-            )
-            started.append("moderation")
-        if levers.retrieval and (query := query_of(exchange.request)):
-            search = preparation.search(exchange, levers.retrieval, Timeline.unrecorded())
-            begin(record, query_key(query), search, options.ttl)
-            started.append("retrieval")
+    async def _start(
+        self, exchange: Exchange, plan: Plan[Conversation], options: Prefetch
+    ) -> list[str]:
+        await self._count(exchange.team, options.per_minute)
+        preparation, record = self._preparation, exchange.record
+        begin = preparation.prefetched.start
+        started = ["connection", *preparation.start_early(exchange, options.ttl)]
         load = Load.of(plan, self._planner.diagnosis).place(self._fleet)
         replica = self._fleet.replicas.choose(plan.model, load.keys, desperate=True)
         assert replica
-        if options.warm_prefix and (prefix := self._prefix_to_warm(exchange, plan, replica)):
+        if options.warm_prefix and (prefix := await self._prefix_to_warm(exchange, plan, replica)):
             begin(record, record.id, self._warm_prefix(exchange, prefix, replica), 0)
             started.append("prefix")
         else:
-            begin(record, replica, self._fleet.warm(replica), 1)
+            begin(record, str(replica), self._fleet.warm(replica), 1)
         return started
 
-    def _prefix_to_warm(
+    async def _count(self, team: str, per_minute: int) -> None:
+        limits = Limits(requests_per_minute=per_minute)
+        try:
+            settle = await self._admission.limiter.admit(f"prefetch {team}", limits, 0)
+        except GatewayError as refusal:
+            wait_s = retry_after_s(refusal) or 1
+            raise too_many(f"{per_minute} prefetches per minute", wait_s) from None
+        settle(0)
+
+    async def _prefix_to_warm(
         self, exchange: Exchange, plan: Plan[Conversation], replica: Address
     ) -> Load | None:
         """The request without what is being typed, which has been neither sent nor checked."""
@@ -90,7 +83,7 @@ class Prefetcher:
         if last is not None and self._fleet.clock() - last < _WARM_FOR_S:
             return None
         try:
-            self._admission.apply_limits(exchange, is_sent_later=True)
+            await self._admission.apply_limits(exchange, is_sent_later=True)
         except GatewayError:
             return None
         self._warmed_at.put(key, self._fleet.clock())

@@ -1,15 +1,27 @@
-"""Work that a prefetch has started, waiting a short while for the request that it was for."""
+"""Work that a prefetch has started, waiting a short while for the request that it was for.
+
+This worker's requests can join work that is still running. Other workers get it once it is done.
+"""
 
 import asyncio
+import hashlib
 import re
 from collections import OrderedDict
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple
 
+import msgspec
+
+from gateway.exchange import Exchange
+from gateway.settings import MB
+from gateway.store.base import Kind
+from gateway.store.commons import Commons
 from gateway.timing.record import Record
 from gateway.timing.timeline import now
+from gateway.wire.jsoncodec import decode, encode
 
 _PER_TEAM = 512
+_KIND = Kind("prefetched/1", room=64 * MB)
 
 
 class _Work(NamedTuple):
@@ -20,42 +32,77 @@ class _Work(NamedTuple):
 
 def query_key(query: str) -> str:
     """Letter case, spacing and a closing question mark do not change what a search finds."""
-    return re.sub(r"\s+", " ", query).strip(" ?!.").casefold()
+    return "search " + re.sub(r"\s+", " ", query).strip(" ?!.").casefold()
 
 
 class Prefetched:
-    def __init__(self) -> None:
-        self._teams: dict[str, OrderedDict[object, _Work]] = {}
+    def __init__(self, commons: Commons) -> None:
+        self._commons = commons
+        self._teams: dict[str, OrderedDict[str, _Work]] = {}
 
     def start(
-        self, record: Record, key: object, work: Coroutine[Any, Any, Any], ttl_s: float
+        self,
+        record: Record,
+        key: str,
+        work: Coroutine[Any, Any, Any],
+        ttl_s: float,
+        *,
+        worth_sharing: Callable[[Any], bool] | None = None,
     ) -> None:
         held = self._teams.setdefault(record.team or "", OrderedDict())
         while held and (len(held) >= _PER_TEAM or next(iter(held.values())).expires < now()):
             held.popitem(last=False)  # its task ends by its own timeout; someone may be waiting
-        key = (record.policy, record.rule, key)
-        if key in held and held[key].expires > now():
+        if self._running(record, name := _name_of(record, key)):
             work.close()
             return
-        task = asyncio.create_task(work)
-        task.add_done_callback(lambda done: done.cancelled() or done.exception())
-        held[key] = _Work(task, record.id, now() + ttl_s)
 
-    async def reuse(self, record: Record, key: object) -> Any:
-        """The work's result, finished or still running, or None if there is none to be had."""
-        held = self._teams.get(record.team or "")
-        work = held.get((record.policy, record.rule, key)) if held else None
-        if work is None or work.expires < now():
+        def offer(done: "asyncio.Task[Any]") -> None:
+            has_result = not (done.cancelled() or done.exception())
+            is_wanted = self._commons.is_shared and expires > now()
+            if has_result and is_wanted and worth_sharing and worth_sharing(done.result()):
+                self._commons.offer(
+                    _KIND, name, encode([record.id, done.result()]), expires - now()
+                )
+
+        task, expires = asyncio.create_task(work), now() + ttl_s
+        task.add_done_callback(offer)
+        held[name] = _Work(task, record.id, expires)
+
+    def look_ahead(self, exchange: Exchange, key: str) -> None:
+        name = _name_of(exchange.record, key)
+        if not self._running(exchange.record, name):
+            exchange.fetching[name] = self._commons.fetch(_KIND, name)
+
+    async def reuse(self, exchange: Exchange, key: str, kind: Any) -> Any:
+        """The work's result, which is a `kind`, or None if there is none to be had."""
+        record = exchange.record
+        if not (record.team in self._teams or exchange.fetching):
             return None
-        if not work.task.done():
-            await asyncio.wait([work.task])  # which, unlike `await`, leaves it running if we go
-        if work.task.cancelled() or work.task.exception():
+        name = _name_of(record, key)
+        if work := self._running(record, name):
+            if not work.task.done():
+                await asyncio.wait([work.task])  # which, unlike `await`, leaves it running if we go
+            if work.task.cancelled() or work.task.exception():
+                return None
+            prefetch_id, result = work.prefetch_id, work.task.result()
+        elif name in exchange.fetching and (offered := await exchange.fetching.pop(name)):
+            prefetch_id, result = msgspec.convert(decode(offered), tuple[str, kind])
+        else:
             return None
-        if work.prefetch_id not in record.prefetches_used:
-            record.prefetches_used.append(work.prefetch_id)
-        return work.task.result()
+        if prefetch_id not in record.prefetches_used:
+            record.prefetches_used.append(prefetch_id)
+        return result
 
     def cancel_all(self) -> None:
         for held in self._teams.values():
             for work in held.values():
                 work.task.cancel()
+
+    def _running(self, record: Record, name: str) -> _Work | None:
+        held = self._teams.get(record.team or "")
+        work = held.get(name) if held else None
+        return work if work and work.expires > now() else None
+
+
+def _name_of(record: Record, key: str) -> str:
+    return hashlib.sha256(encode([record.team, record.policy, record.rule, key])).hexdigest()

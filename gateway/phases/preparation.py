@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 from collections.abc import Coroutine
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from gateway.errors import GatewayError
 from gateway.exchange import Exchange
-from gateway.levers.moderation import Categories, Check, Moderator
+from gateway.levers.moderation import Categories, Check, Moderator, Verdicts
 from gateway.levers.passages import Quote, QuoteMemory, answered_key, question_keys, quote_of
 from gateway.levers.plan import SKIPPED, Plan
 from gateway.levers.retrieval import Found, Search
@@ -16,6 +16,7 @@ from gateway.phases.screening import OutputScreen, enforce
 from gateway.policy.levers import Moderation, Retrieval
 from gateway.sources.folders import Folders
 from gateway.store.bookkeeper import Bookkeeper
+from gateway.store.commons import Commons
 from gateway.timing.timeline import Timeline, now
 from gateway.upstream.services import ServiceError, Services
 from gateway.wire.completions import CompletionsRequest
@@ -35,12 +36,44 @@ def query_of(request: Request | None) -> str:
 
 
 class Preparation:
-    def __init__(self, services: Services, books: Bookkeeper) -> None:
+    def __init__(self, services: Services, books: Bookkeeper, commons: Commons) -> None:
         self.folders = Folders(services)
-        self.prefetched = Prefetched()
+        self.prefetched = Prefetched(commons)
         self.moderator = Moderator(services)
         self._services = services
         self._quotes = QuoteMemory(books)
+
+    def start_early(self, exchange: Exchange, ttl_s: float) -> list[str]:
+        """Begin, for a prefetch, what its request will wait for. Return the names of the steps."""
+        assert exchange.plan
+        request = cast("Conversation", exchange.request)
+        levers, record, started = exchange.plan.levers, exchange.record, []
+        if levers.moderation and (texts := request.client_texts()):
+            check = self.check(exchange, levers.moderation)
+            judging = self.moderator.verdicts_on(check, texts)
+            self.prefetched.start(
+                record, _check_key(check, texts), judging, ttl_s, worth_sharing=bool
+            )
+            started.append("moderation")
+        if levers.retrieval and (query := query_of(request)):
+            search = self.search(exchange, levers.retrieval, Timeline.unrecorded())
+            self.prefetched.start(
+                record, query_key(query), search, ttl_s, worth_sharing=lambda f: not f.failures
+            )
+            started.append("retrieval")
+        return started
+
+    def look_ahead(self, exchange: Exchange) -> None:
+        """Ask for what a prefetch may have done on another worker."""
+        assert exchange.plan
+        levers, request = exchange.plan.levers, exchange.request
+        if not isinstance(request, Conversation):
+            return
+        if levers.moderation and (texts := request.client_texts()):
+            check = self.check(exchange, levers.moderation)
+            self.prefetched.look_ahead(exchange, _check_key(check, texts))
+        if levers.retrieval and (query := query_of(request)):
+            self.prefetched.look_ahead(exchange, query_key(query))
 
     async def beside_moderation(self, exchange: Exchange, work: Coroutine[Any, Any, T]) -> T:
         """Do `work` while the request is checked. Neither its result nor its error is released
@@ -156,13 +189,15 @@ class Preparation:
         if isinstance(request, CompletionsRequest) and request.has_token_prompt():
             raise ServiceError("a prompt of token ids cannot be read")
         texts = request.client_texts()
-        if texts:  # once it is done, its verdicts are remembered like any others
-            await self.prefetched.reuse(exchange.record, check.key(texts[-1]))
+        if texts and exchange.plan and exchange.plan.levers.prefetch:
+            early = await self.prefetched.reuse(exchange, _check_key(check, texts), Verdicts)
+            self.moderator.adopt(early or {})
         return await self.moderator.judge_input(check, texts)
 
     async def _quote(self, exchange: Exchange, plan: Plan[Request], options: Retrieval) -> Quote:
         started = now()
-        found = await self.prefetched.reuse(exchange.record, query_key(query_of(exchange.request)))
+        key = query_key(query_of(exchange.request))
+        found = await self.prefetched.reuse(exchange, key, Found)
         # A search that failed earlier gets another try, unless this request has waited it out.
         if found and not (found.failures and now() - started < options.timeout / 2):
             exchange.timeline.stage("retrieval", started)
@@ -170,6 +205,10 @@ class Preparation:
         else:
             found = await self.search(exchange, options, exchange.timeline)
         return _settle_on(found, options, plan)
+
+
+def _check_key(check: Check, texts: list[str]) -> str:
+    return f"check {check.key(texts[-1]).hex()}"
 
 
 def _settle_on(found: Found, options: Retrieval, plan: Plan[Request]) -> Quote:

@@ -1,15 +1,21 @@
 """The response cache: a team's identical request gets the stored answer, or joins one under way."""
 
 import asyncio
+import contextlib
 import hashlib
 import re
+import time
 from collections.abc import Awaitable, Callable
-from typing import NamedTuple, cast
+from typing import cast
+
+import msgspec
 
 from gateway.bounded import LRU
 from gateway.errors import GatewayError
 from gateway.exchange import Exchange
 from gateway.policy.profiles import Profile
+from gateway.store.base import Kind
+from gateway.store.commons import Commons
 from gateway.timing.record import Record
 from gateway.timing.timeline import now
 from gateway.wire.conversation import Conversation
@@ -30,10 +36,23 @@ _MISHAPS = ("failed", "timeout", "partial")
 _NO_QUIRKS = Profile()
 
 
-class _Answer(NamedTuple):
+class _Origin(msgspec.Struct):
+    """What shaped an answer, from the record of the request that the model answered."""
+
+    model: str | None
+    levers: dict[str, str]
+    reasons: dict[str, str]
+    passages: list[str]
+
+    @classmethod
+    def of(cls, record: Record) -> "_Origin":
+        return cls(record.model, record.levers, record.reasons, record.passages)
+
+
+class _Answer(msgspec.Struct):
     document: bytes
-    made_by: Record  # of the request that the model answered
-    at: float
+    origin: _Origin
+    at: float  # in Unix seconds
 
 
 class _Flight:
@@ -58,31 +77,36 @@ class _Flight:
 
 
 class ResponseCache:
-    def __init__(self, max_size: int, clock: Callable[[], float]) -> None:
-        self._answers: LRU[bytes, _Answer] = LRU(max_size)
+    def __init__(self, max_size: int, commons: Commons) -> None:
+        self._answers: LRU[str, _Answer] = LRU(max_size)
         self._largest = max_size // 8
-        self._flights: dict[bytes, _Flight] = {}
-        self._clock = clock
+        self._flights: dict[str, _Flight] = {}
+        self._commons = commons
+        self._kind = Kind("answers/1", room=max_size)
+
+    def look_ahead(self, exchange: Exchange) -> None:
+        """Name the request, if it may be cached, and ask whether another worker has its answer."""
+        request = cast("Generation", exchange.request)
+        is_stateful = isinstance(request, Conversation) and request.continues_stored_state
+        if b"no-store" in _control(exchange) or is_stateful or request.has_side_effects:
+            return
+        exchange.cache_key = key = _key_of(exchange, request)
+        if self._commons.is_shared and b"no-cache" not in _control(exchange):
+            exchange.fetching[key] = self._commons.fetch(self._kind, key)
 
     async def answer(
         self, exchange: Exchange, ttl_s: float, moderate: Callable[[], Awaitable[None]]
     ) -> bool:
         """Answer from another request if possible. If not, arrange for this one to be shared."""
-        assert exchange.plan
-        request = cast("Generation", exchange.request)
-        control = exchange.client.headers.get(b"cache-control", b"").lower()
-        is_stateful = isinstance(request, Conversation) and request.continues_stored_state
-        if b"no-store" in control or is_stateful or request.has_side_effects:
-            exchange.plan.decide(
-                "cache", "bypass", "the client said no-store, or the call has state"
-            )
+        request, key = cast("Generation", exchange.request), exchange.cache_key
+        if key is None:
+            exchange.decide("cache", "bypass", "the client said no-store, or the call has state")
             return False
-        if max_age := re.search(rb"max-age=(\d{1,9})", control):
-            ttl_s = min(ttl_s, int(max_age[1]))
-        key = _key_of(exchange, request)
-        if b"no-cache" not in control and ttl_s > 0:
-            stored = self._answers.get(key)
-            if stored and self._clock() - stored.at < ttl_s:
+        max_age = re.search(rb"max-age=(\d{1,9})", _control(exchange))
+        fresh_s = min(ttl_s, int(max_age[1])) if max_age else ttl_s
+        if b"no-cache" not in _control(exchange) and fresh_s > 0:
+            stored = await self._latest(exchange, key)
+            if stored and time.time() - stored.at < fresh_s:
                 await moderate()
                 await self._replay(exchange, request, stored, "hit")
                 return True
@@ -90,10 +114,22 @@ class ResponseCache:
                 await moderate()
                 if await self._follow(exchange, request, flight):
                     return True
-        self._lead(exchange, request, key)
+        self._lead(exchange, request, key, ttl_s)
         return False
 
-    def _lead(self, exchange: Exchange, request: Generation, key: bytes) -> None:
+    async def _latest(self, exchange: Exchange, key: str) -> _Answer | None:
+        offered = await exchange.fetching.pop(key) if key in exchange.fetching else None
+        theirs = msgspec.msgpack.decode(offered, type=_Answer) if offered else None
+        ours = self._answers.get(key)
+        return theirs if theirs and not (ours and ours.at >= theirs.at) else ours
+
+    def _keep(self, key: str, answer: _Answer, ttl_s: float) -> None:
+        self._answers.put(key, answer, len(answer.document) + 2000)
+        if self._commons.is_shared:
+            with contextlib.suppress(UnicodeEncodeError):  # half an emoji in a name or an id
+                self._commons.offer(self._kind, key, msgspec.msgpack.encode(answer), ttl_s)
+
+    def _lead(self, exchange: Exchange, request: Generation, key: str, ttl_s: float) -> None:
         assert exchange.plan
         exchange.plan.decide("cache", "miss", "no fresh answer to this very request was stored")
         flight = self._flights[key] = _Flight(exchange, _delivery(request))
@@ -105,10 +141,10 @@ class ResponseCache:
             if self._flights.get(key) is flight:
                 del self._flights[key]
             if attempt and record.outcome == "ok":
-                flight.answer = _Answer(attempt.document_bytes(), record, self._clock())
+                flight.answer = _Answer(attempt.document_bytes(), _Origin.of(record), time.time())
                 flight.last_frame = attempt.reply.last_frame
                 if len(flight.answer.document) <= self._largest and _is_worth_keeping(exchange):
-                    self._answers.put(key, flight.answer, len(flight.answer.document) + 2000)
+                    self._keep(key, flight.answer, ttl_s)
             flight.is_over = True
             flight.publish(b"")
 
@@ -123,7 +159,7 @@ class ResponseCache:
                 frames, sent = b"".join(flight.frames[sent:]), len(flight.frames)
                 if is_live and frames:
                     if not has_output:
-                        _mark_replayed(exchange, flight.leader.record, "joined")
+                        _mark_replayed(exchange, _Origin.of(flight.leader.record), "joined")
                     has_output = True
                     await exchange.write(frames)
                 elif flight.is_over:
@@ -145,8 +181,8 @@ class ResponseCache:
     async def _replay(
         self, exchange: Exchange, request: Generation, answer: _Answer, how: str
     ) -> None:
-        _mark_replayed(exchange, answer.made_by, how)
-        exchange.extra_headers.append((b"age", b"%d" % (self._clock() - answer.at)))
+        _mark_replayed(exchange, answer.origin, how)
+        exchange.extra_headers.append((b"age", b"%d" % max(0, time.time() - answer.at)))
         if not request.wants_stream:
             await exchange.answer_json(200, answer.document)
             return
@@ -155,21 +191,25 @@ class ResponseCache:
         await exchange.end_stream(reply.take_frames(), reply.last_frame)
 
 
-def _key_of(exchange: Exchange, request: Generation) -> bytes:
+def _key_of(exchange: Exchange, request: Generation) -> str:
     assert exchange.plan
     body = {
         name: request.body[name] for name in sorted(request.body) if name not in _DELIVERY_FIELDS
     }
     betas = [value for name, value in exchange.forwarded.items() if name.endswith("-beta")]
     context = [exchange.team, exchange.policy.hash, exchange.plan.model.name, request.path, betas]
-    return hashlib.sha256(encode([context, body])).digest()
+    return hashlib.sha256(encode([context, body])).hexdigest()
+
+
+def _control(exchange: Exchange) -> bytes:
+    return exchange.client.headers.get(b"cache-control", b"").lower()
 
 
 def _delivery(request: Generation) -> list[object]:
     return [request.body.get(name) for name in _DELIVERY_FIELDS]
 
 
-def _mark_replayed(exchange: Exchange, made_by: Record, how: str) -> None:
+def _mark_replayed(exchange: Exchange, made_by: _Origin, how: str) -> None:
     """The levers that shaped the answer are named, as for the request that got it first."""
     assert exchange.plan
     for lever in made_by.levers.keys() - {"moderation", "hedge", "failover", "prefetch"}:

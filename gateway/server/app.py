@@ -18,14 +18,17 @@ from gateway.store.base import StoreError
 from gateway.wire.apis import DIALECTS
 from gateway.wire.envelopes import anthropic_envelope, openai_envelope
 from gateway.wire.jsoncodec import encode
+from gateway.workers import Seat
 
 
-def create_app(settings: Settings, policy: LivePolicy | None = None) -> ASGIApp:
+def create_app(
+    settings: Settings, policy: LivePolicy | None = None, seat: Seat | None = None
+) -> ASGIApp:
     live = policy or LivePolicy(settings)
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Runtime]]:
-        async with running(settings, live) as runtime:
+        async with running(settings, live, seat) as runtime:
             yield {"runtime": runtime}
 
     api = FastAPI(lifespan=lifespan, openapi_url=None)

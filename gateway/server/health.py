@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
 
 from gateway import __version__
 from gateway.server.runtime import CurrentRuntime
@@ -16,13 +16,16 @@ async def healthz() -> dict[str, str]:
 
 
 @router.api_route("/readyz", methods=["GET", "HEAD"])
-async def readyz(runtime: CurrentRuntime) -> dict[str, Any]:
-    """Stays 200 after a broken edit: every replica reads that file, and all would leave at once."""
+async def readyz(runtime: CurrentRuntime, response: Response) -> dict[str, Any]:
+    """A broken edit or an absent store leaves it at 200, or every replica would leave at once."""
     policy, books = runtime.policy, runtime.books
+    status = "degraded" if policy.problems or books.failure else "ready"
+    if runtime.is_draining:
+        status, response.status_code = "draining", 503
     return {
-        "status": "degraded" if policy.problems or books.failure else "ready",
+        "status": status,
         "policy": policy.current.hash,
         "policy_error": "\n".join(map(str, policy.problems)) or None,
         "store_error": books.failure,
-        "records_dropped": books.dropped,
+        "records_dropped": books.records_dropped,
     }

@@ -56,7 +56,10 @@ async def _backend_models(backend: Backend, request: Request, runtime: Runtime) 
         headers, extend_via(headers.get(b"via"), runtime.settings.instance)
     )
     call = Call(
-        runtime.pool, runtime.policy.current.unlisted_model(backend), backend.replicas[0], forwarded
+        runtime.pipeline.fleet.pool,
+        runtime.policy.current.unlisted_model(backend),
+        backend.replicas[0],
+        forwarded,
     )
     try:
         async with asyncio.timeout(_LISTING_TIMEOUT_S):

@@ -1,24 +1,29 @@
-"""Running the application under uvicorn."""
+"""One serving process: uvicorn around the application, from its first request to its last."""
 
+import asyncio
+import functools
 import gc
 import logging
+import multiprocessing
+import signal
 import socket
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from types import FrameType
 
 import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.supervisors import Multiprocess
 
 from gateway.server.app import create_app
-from gateway.server.protocol import BoundedProtocol
+from gateway.server.protocol import HttpProtocol
+from gateway.server.runtime import Runtime
 from gateway.settings import Settings
 from gateway.telemetry.logs import JsonFormatter
+from gateway.workers import Seat
 
-_GRACE_S = 30
-# Longer than clients and load balancers keep a connection, so that they are the ones to close it.
-_KEEP_ALIVE_S = 75
+log = logging.getLogger(__name__)
+
+_BACKLOG = 4096
 
 
 def configure_logging(settings: Settings) -> None:
@@ -31,9 +36,7 @@ def configure_logging(settings: Settings) -> None:
 
 def listen(settings: Settings) -> socket.socket:
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-    listener = socket.create_server((settings.host, settings.port), family=family, backlog=4096)
-    listener.set_inheritable(True)
-    return listener
+    return socket.create_server((settings.host, settings.port), family=family, backlog=_BACKLOG)
 
 
 def url_of(listener: socket.socket) -> str:
@@ -41,55 +44,82 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def server_config(factory: Callable[[], ASGIApp], settings: Settings) -> uvicorn.Config:
-    return uvicorn.Config(
-        factory,
-        factory=True,
-        workers=settings.workers,
-        http=_ProtocolFactory(settings.request_timeout),  # type: ignore[arg-type]
-        ws="none",
-        lifespan="on",
-        log_config=None,
-        access_log=False,  # every request has its record
-        proxy_headers=False,
-        server_header=False,
-        date_header=False,
-        backlog=4096,
-        timeout_keep_alive=_KEEP_ALIVE_S,
-        timeout_graceful_shutdown=_GRACE_S,
-    )
+class Server(uvicorn.Server):
+    def __init__(self, factory: Callable[[], ASGIApp], settings: Settings) -> None:
+        config = uvicorn.Config(
+            factory,
+            factory=True,
+            http=functools.partial(HttpProtocol, settings.request_timeout),  # type: ignore[arg-type]
+            ws="none",
+            lifespan="on",
+            log_config=None,
+            proxy_headers=False,
+            backlog=_BACKLOG,
+        )
+        super().__init__(config)
+        self._settings = settings
+        self._is_hurried = False
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A second Ctrl-C ends the streams at once. Records are flushed all the same."""
+        self._is_hurried = self.should_exit and sig == signal.SIGINT
+        self.should_exit = True
+
+    async def on_tick(self, counter: int) -> bool:
+        supervisor = multiprocessing.parent_process()
+        return self.should_exit or (supervisor is not None and not supervisor.is_alive())
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Fail /readyz, and refuse nobody until a load balancer has had time to see that."""
+        runtime: Runtime = self.lifespan.state["runtime"]
+        runtime.begin_draining()
+        self.server_state.lame_duck = True  # each reply now closes its connection
+        tasks = self.server_state.tasks
+        begun, unlisted_at = list(tasks), time.monotonic() + self._settings.drain_delay
+        deadline = unlisted_at + self._settings.grace_period
+        log.info("Stopping, with %d in flight.", len(begun))
+
+        await self._wait(lambda: False, unlisted_at)
+        await self._wait(lambda: all(task.done() for task in begun), deadline)
+        for server in self.servers:
+            server.close()
+        await asyncio.sleep(0.02)  # for the requests of connections that were only just accepted
+        await self._wait(lambda: not (tasks or runtime.jobs.cannot_stop), deadline)
+        if tasks:
+            log.warning("%d did not finish within GATEWAY_GRACE_PERIOD.", len(tasks))
+            for task in tasks:
+                task.cancel()  # which the pipeline tells its client of
+            await asyncio.wait(tasks, timeout=1)
+        for connection in list(connections := self.server_state.connections):
+            connection.shutdown()
+        await self._wait(lambda: not connections, deadline)  # slow readers take their last bytes
+        await self.lifespan.shutdown()
+
+    async def _wait(self, is_done: Callable[[], bool], deadline: float) -> None:
+        while not (is_done() or self._is_hurried) and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
 
 
-def serve(settings: Settings, listener: socket.socket) -> None:
-    config = server_config(_Worker(settings), settings)
-    if settings.workers > 1:
-        Multiprocess(config, sockets=[listener]).run()
-    else:
-        uvicorn.Server(config).run(sockets=[listener])
-
-
-# These two are objects rather than closures because worker processes receive them pickled.
-
-
-@dataclass(frozen=True)
-class _ProtocolFactory:
-    header_timeout_s: float
-
-    def __call__(self, **options: Any) -> BoundedProtocol:
-        protocol = BoundedProtocol(**options)
-        protocol.header_timeout_s = self.header_timeout_s
-        return protocol
-
-
-@dataclass(frozen=True)
-class _Worker:
-    settings: Settings
-
-    def __call__(self) -> ASGIApp:
-        configure_logging(self.settings)
-        app = create_app(self.settings)
+def serve(settings: Settings, listener: socket.socket, seat: Seat | None = None) -> None:
+    def application() -> ASGIApp:
+        app = create_app(settings, seat=seat)
         # What exists now lives as long as the process; a full collection need not walk it.
         gc.collect()
         gc.freeze()
         gc.set_threshold(20_000)
         return app
+
+    configure_logging(settings)
+    _allow_all_files()
+    Server(application, settings).run(sockets=[listener])
+
+
+def _allow_all_files() -> None:
+    """A stream takes two sockets, and the usual soft limit is 1,024."""
+    try:
+        import resource
+
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    except (ImportError, ValueError, OSError):  # Windows has no limit, and macOS no "unlimited"
+        log.debug("The limit on open files stays as it was.")

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import Depends, Request
 
+from gateway.chores import Chore, in_background
 from gateway.downstream.client import api_key_in
 from gateway.jobs.runner import JobRunner
 from gateway.levers.prefix.upkeep import ask_about_templates, share_learned_lines
@@ -17,61 +18,65 @@ from gateway.policy.live import LivePolicy
 from gateway.server.telemetry import telemetry
 from gateway.settings import Settings
 from gateway.shadow import shadowing
+from gateway.state import shared_state
 from gateway.store.bookkeeper import Bookkeeper
-from gateway.store.sqlite import SqliteStore
+from gateway.telemetry.metrics import Metrics
 from gateway.upstream.pool import Pool
+from gateway.workers import Seat
 
 _INDEXING_WAIT_S = 5
 
 
-@dataclass(frozen=True)
+@dataclass
 class Runtime:
     settings: Settings
     policy: LivePolicy
-    pool: Pool
     books: Bookkeeper
     pipeline: Pipeline
+    jobs: JobRunner
+    metrics: Metrics
+    is_draining: bool = False
+
+    def begin_draining(self) -> None:
+        self.is_draining = True
+        self.jobs.takes_more = False
 
 
 @contextlib.asynccontextmanager
-async def running(settings: Settings, policy: LivePolicy) -> AsyncIterator[Runtime]:
-    pool = Pool(settings)
-    books = Bookkeeper(SqliteStore(settings.data_dir), settings)
-    pipeline = Pipeline(settings, policy, pool, books)
-    chores = [asyncio.create_task(chore) for chore in _chores(settings, policy, books, pipeline)]
-    try:
+async def running(
+    settings: Settings, policy: LivePolicy, seat: Seat | None
+) -> AsyncIterator[Runtime]:
+    async with contextlib.AsyncExitStack() as stack:  # which undoes these last first
+        state = await stack.enter_async_context(shared_state(settings, seat))
+        stack.push_async_callback((pool := Pool(settings)).close)
+        pipeline = Pipeline(settings, policy, pool, state)
+        stack.push_async_callback(pipeline.budgets.close)
+        stack.callback(pipeline.preparation.prefetched.cancel_all)
+        metrics = Metrics(state.books, seat)
+        await stack.enter_async_context(telemetry(settings, metrics, pipeline))
+        await stack.enter_async_context(shadowing(settings, pool, pipeline))
+        jobs = JobRunner(settings, policy, pipeline.jobs, pipeline.services, pipeline.handle)
+        chores = _chores(settings, policy, state.books, pipeline)
+        await stack.enter_async_context(in_background(*chores, jobs.run()))
         # A small folder is searchable from the first request; a large one is not waited for.
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_INDEXING_WAIT_S):
                 for folder in pipeline.preparation.folders.match(policy.current):
                     await folder.is_indexed.wait()
-        async with telemetry(settings, books, pipeline), shadowing(settings, pool, pipeline):
-            yield Runtime(settings, policy, pool, books, pipeline)
-    finally:
-        for chore in chores:
-            chore.cancel()
-        await asyncio.wait(chores)
-        pipeline.preparation.prefetched.cancel_all()
-        await pipeline.budgets.close()
-        await pipeline.jobs.store.close()
-        await pool.close()
-        await books.flush()
-        await books.store.close()
+        yield Runtime(settings, policy, state.books, pipeline, jobs, metrics)
 
 
 def _chores(
     settings: Settings, policy: LivePolicy, books: Bookkeeper, pipeline: Pipeline
-) -> list[Coroutine[Any, Any, None]]:
-    prefix, services = pipeline.planner.prefix, pipeline.services
+) -> list[Chore]:
+    prefix = pipeline.planner.prefix
     return [
         policy.follow_file(),
-        books.run(),
         pipeline.fleet.keep_warm(policy),
         pipeline.preparation.folders.follow(policy),
         share_learned_lines(prefix, books),
-        ask_about_templates(prefix, policy, services),
+        ask_about_templates(prefix, policy, pipeline.services),
         pipeline.planner.trim.counter.load_when_needed(policy, offline=settings.offline),
-        JobRunner(settings, policy, pipeline.jobs, services, pipeline.handle).run(),
     ]
 
 

@@ -4,12 +4,11 @@ import asyncio
 import contextlib
 import logging
 import os
-from collections.abc import AsyncIterator, Coroutine
-from typing import Any
+from collections.abc import AsyncIterator
 
+from gateway.chores import in_background
 from gateway.pipeline import Pipeline
 from gateway.settings import Settings
-from gateway.store.bookkeeper import Bookkeeper
 from gateway.telemetry.conditions import Conditions
 from gateway.telemetry.logs import RequestLog
 from gateway.telemetry.metrics import Metrics
@@ -22,17 +21,12 @@ _TRACE_ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_EN
 
 @contextlib.asynccontextmanager
 async def telemetry(
-    settings: Settings, books: Bookkeeper, pipeline: Pipeline
+    settings: Settings, metrics: Metrics, pipeline: Pipeline
 ) -> AsyncIterator[None]:
     async with contextlib.AsyncExitStack() as stack:
-
-        def keep_running(chore: Coroutine[Any, Any, None]) -> None:
-            stack.callback(asyncio.create_task(chore).cancel)
-
         # Those that add to the record come before those that pass it on.
-        metrics = Metrics(settings, books)
         pipeline.observers += [Conditions(settings.workers), Rehearsal(), metrics]
-        keep_running(metrics.keep_publishing())
+        chores = [metrics.keep_publishing()]
         if any(map(os.environ.get, _TRACE_ENDPOINTS)):
             try:
                 from gateway.telemetry.tracing import Tracing
@@ -44,5 +38,6 @@ async def telemetry(
         if settings.log_format == "json":
             pipeline.observers.append(requests := RequestLog())
             stack.push_async_callback(requests.flush)
-            keep_running(requests.keep_writing())
-        yield
+            chores.append(requests.keep_writing())
+        async with in_background(*chores):
+            yield

@@ -1,6 +1,6 @@
 """The interface that a store offers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
@@ -11,14 +11,27 @@ from gateway.timing.record import Record
 class StoreError(Exception):
     """The store cannot be read or written. The message names the cause."""
 
+    may_have_worked = False
+
+
+class Kind(NamedTuple):
+    """Of entries. Its name ends in the version of their format."""
+
+    name: str
+    room: int = 0  # if set, the bytes beyond which the oldest go early
+
 
 class Entry(NamedTuple):
     """A small fact that expires, such as which team owns a response."""
 
-    kind: str
+    kind: Kind
     key: str
     value: bytes
     expires_at: float
+
+    @property
+    def size(self) -> int:
+        return len(self.key) + len(self.value) + 200
 
 
 class Snapshot(Protocol):
@@ -37,7 +50,7 @@ class Snapshot(Protocol):
     def rolled_records(
         self, since: float, until: float, team: str | None, limit: int
     ) -> list[Record] | None:
-        """None if there are more than `limit`."""
+        """None if there are more than `limit`, or some have been deleted."""
 
     def sample(self, since: float, until: float, team: str, size: int) -> list[Record]:
         """A uniform sample of between `size` and about twice as many, or all if they are fewer."""
@@ -58,22 +71,27 @@ class Store(Protocol):
     @property
     def history(self) -> History: ...
 
-    async def add_records(self, encoded: list[bytes]) -> None:
-        """Adding a record twice keeps one."""
+    @property
+    def outage(self) -> str | None:
+        """Why no call is being tried, if none is."""
+
+    async def add_records(self, encoded: Mapping[str, bytes]) -> None:
+        """By id. Adding a record twice keeps one."""
 
     async def record(self, request_id: str) -> bytes | None: ...
 
-    async def count_loose(self) -> int:
-        """About how many records are not yet in the rollups."""
+    async def claim_roll_up(self, at_least: int) -> bool:
+        """Whether about that many records are loose, and it falls to this worker to add them."""
 
     async def put_entries(self, entries: list[Entry]) -> None: ...
 
-    async def entry(self, kind: str, key: str) -> bytes | None: ...
+    async def entry(self, kind: Kind, key: str) -> bytes | None: ...
 
-    async def keys_added(self, kind: str, cursor: int) -> tuple[list[str], int]:
-        """Some of the keys put since `cursor` (0 at first), and the cursor to go on from."""
+    async def keys_added(self, kind: Kind, cursor: int) -> tuple[list[str], int]:
+        """Some of the keys put since `cursor` (0 at first), and the cursor to go on from.
+
+        The kind must have a `room`.
+        """
 
     async def prune(self, records_before: float, max_records: int) -> bool:
         """Delete some of what is past its time, and return whether more is left."""
-
-    async def close(self) -> None: ...

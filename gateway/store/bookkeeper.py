@@ -8,9 +8,9 @@ from collections.abc import Awaitable, Callable
 from itertools import islice
 from typing import TypeVar
 
-from gateway.settings import Settings
+from gateway.settings import MB, Settings
 from gateway.store.aside import run_aside
-from gateway.store.base import Entry, Store, StoreError
+from gateway.store.base import Entry, Kind, Store, StoreError
 from gateway.timing.record import Record, encode_record
 
 T = TypeVar("T")
@@ -18,46 +18,57 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 FLUSH_INTERVAL_S = 0.25
-_MAX_PENDING = 50_000  # about 40 MB of records
+_MAX_PENDING_ENTRIES = 32 * MB
 _BATCH = 2000
-_PRUNE_INTERVAL_S = 60
+_PRUNE_INTERVAL_S = 10
 _ROLL_UP_INTERVAL_S = 2
+_AFTER_FAILED_ROLL_UP_S = 60
 # A report reads loose records one by one, and this many take it about a quarter of a second.
 _MAX_LOOSE = 10_000
 _READING_AT_ONCE = 2
 _MAX_READERS = 64
+_LAST_CHANCE_S = 5
 
 
 class Bookkeeper:
     def __init__(self, store: Store, settings: Settings) -> None:
         self.store = store
-        self.dropped = 0
-        self.failure: str | None = None
+        self.records_dropped = 0
+        self.entries_dropped = 0
         self._settings = settings
+        self._failure: str | None = None
         self._records: dict[str, bytes] = {}
-        self._entries: dict[tuple[str, str], Entry] = {}
+        self._entries: dict[tuple[Kind, str], Entry] = {}
+        self._entries_size = 0
         self._flushing = asyncio.Lock()
         self._reading = asyncio.Semaphore(_READING_AT_ONCE)
         self._readers = 0
 
+    @property
+    def failure(self) -> str | None:
+        return self.store.outage or self._failure
+
     def add_record(self, record: Record) -> None:
-        if len(self._records) < _MAX_PENDING:
+        if len(self._records) < self._settings.max_pending_records:
             self._records[record.id] = encode_record(record)
         else:
-            self.dropped += 1
+            self.records_dropped += 1
 
-    def put(self, kind: str, key: str, value: bytes, ttl_s: float) -> None:
-        if len(self._entries) < _MAX_PENDING:
-            self._entries[kind, key] = Entry(kind, key, value, time.time() + ttl_s)
-        else:
-            self.dropped += 1
+    def put(self, kind: Kind, key: str, value: bytes, ttl_s: float) -> None:
+        entry = Entry(kind, key, value, time.time() + ttl_s)
+        if self._entries_size + entry.size > _MAX_PENDING_ENTRIES:
+            self.entries_dropped += 1
+            return
+        replaced = self._entries.get((kind, key))
+        self._entries[kind, key] = entry
+        self._entries_size += entry.size - (replaced.size if replaced else 0)
 
     async def record(self, request_id: str) -> bytes | None:
         return self._records.get(request_id) or await self._patiently(
             lambda: self.store.record(request_id)
         )
 
-    async def get(self, kind: str, key: str, *, expected: bool = False) -> bytes | None:
+    async def get(self, kind: Kind, key: str, *, expected: bool = False) -> bytes | None:
         """With `expected`, allow for another worker not having flushed it yet."""
         if entry := self._entries.get((kind, key)):
             return entry.value
@@ -75,33 +86,14 @@ class Bookkeeper:
         try:
             async with self._reading:
                 await self.flush()
+                if self.store.outage:
+                    raise StoreError(self.store.outage)
                 return await run_aside(work)
         finally:
             self._readers -= 1
 
     async def run(self) -> None:
-        await asyncio.gather(self._keep_writing(), self._keep_rolling_up())
-
-    async def _keep_rolling_up(self) -> None:
-        while True:
-            await asyncio.sleep(_ROLL_UP_INTERVAL_S)
-            try:
-                if self.failure is None and await self.store.count_loose() >= _MAX_LOOSE:
-                    await run_aside(self.store.history.roll_up)
-            except StoreError as error:
-                log.warning("Records cannot be summarised, so reports will be slower: %s", error)
-                await asyncio.sleep(_PRUNE_INTERVAL_S)
-
-    async def _keep_writing(self) -> None:
-        next_prune = 0.0
-        while True:
-            await self.flush()
-            if time.monotonic() >= next_prune:
-                before = time.time() - self._settings.retention
-                with contextlib.suppress(StoreError):  # `flush` reports it
-                    if not await self.store.prune(before, self._settings.max_records):
-                        next_prune = time.monotonic() + _PRUNE_INTERVAL_S
-            await asyncio.sleep(FLUSH_INTERVAL_S)
+        await asyncio.gather(self._keep_writing(), self._keep_pruning(), self._keep_rolling_up())
 
     async def flush(self) -> None:
         """Write what is pending. What cannot be written stays pending."""
@@ -111,23 +103,65 @@ class Bookkeeper:
             try:
                 await self._write_pending()
             except StoreError as error:
-                if self.failure is None:  # once per outage, not once per batch
+                if self._failure is None:  # once per outage, not once per batch
                     log.error("Records cannot be stored and are held in memory: %s", error)
-                self.failure = str(error)
+                self._failure = str(error)
             else:
-                if self.failure is not None:
-                    log.info("Records are being stored again; %d were dropped.", self.dropped)
-                self.failure = None
+                if self._failure is not None:
+                    dropped = self.records_dropped
+                    log.info("Records are being stored again; %d were dropped so far.", dropped)
+                self._failure = None
+
+    async def flush_for_good(self) -> None:
+        """At shutdown, a store that is away gets a moment to come back."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(min(_LAST_CHANCE_S, max(1, self._settings.grace_period))):
+                await self.flush()
+                while self._records and self.store.outage:
+                    await asyncio.sleep(FLUSH_INTERVAL_S)
+                    await self.flush()
+        if lost := self.records_dropped + len(self._records):
+            log.error("This worker dropped %d records in all.", lost)
+
+    async def _keep_writing(self) -> None:
+        while True:
+            await self.flush()
+            await asyncio.sleep(FLUSH_INTERVAL_S)
+
+    async def _keep_pruning(self) -> None:
+        settings = self._settings
+        while True:
+            with contextlib.suppress(StoreError):  # `flush` reports it
+                while await self.store.prune(
+                    time.time() - settings.retention, settings.records_kept
+                ):
+                    await asyncio.sleep(0.005)
+            await asyncio.sleep(_PRUNE_INTERVAL_S)
+
+    async def _keep_rolling_up(self) -> None:
+        # Records must be in the rollups before their number pushes them out.
+        due = min(_MAX_LOOSE, self._settings.records_kept // 4 + 1)
+        while True:
+            await asyncio.sleep(_ROLL_UP_INTERVAL_S)
+            try:
+                if self.failure is None and await self.store.claim_roll_up(due):
+                    await run_aside(self.store.history.roll_up)
+            except StoreError as error:
+                if self.failure is None:
+                    log.warning("Records cannot be summarised, so reports are slower: %s", error)
+                    await asyncio.sleep(_AFTER_FAILED_ROLL_UP_S)
 
     async def _write_pending(self) -> None:
-        if entries := list(self._entries.values()):
+        for _ in range(0, len(self._entries), _BATCH):
+            entries = list(islice(self._entries.values(), _BATCH))
             await self.store.put_entries(entries)
             for entry in entries:
                 if self._entries[entry.kind, entry.key] is entry:
                     del self._entries[entry.kind, entry.key]
+                    self._entries_size -= entry.size
         for _ in range(0, len(self._records), _BATCH):
             batch = dict(islice(self._records.items(), _BATCH))
-            await self.store.add_records(list(batch.values()))
+            await self.store.add_records(batch)
             for request_id in batch:
                 del self._records[request_id]
 

@@ -110,6 +110,11 @@ def finest_span(at: float, now: float) -> int:
     return next(span for span, kept in KEPT_S.items() if now - at < kept)
 
 
+def expiry_by_span(records_before: float, now: float) -> dict[int, float]:
+    """The start before which a rollup of each span is no longer kept."""
+    return {span: max(records_before, now - kept) - span for span, kept in KEPT_S.items()}
+
+
 def by_group(records: Iterable[Record]) -> dict[Group, list[Record]]:
     groups: defaultdict[tuple[str, str, str, str], list[Record]] = defaultdict(list)
     models: defaultdict[str, set[str]] = defaultdict(set)

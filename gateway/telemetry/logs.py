@@ -55,7 +55,10 @@ class RequestLog(Observer):
         lines, self._pending = self._pending, []
         dropped, self._dropped = self._dropped, 0
         if lines:
-            await asyncio.to_thread(_write, lines, dropped)
+            try:
+                await asyncio.to_thread(_write, lines, dropped)
+            except OSError:  # such as a full disk
+                self._dropped += dropped + len(lines)
 
 
 def _line(record: Record) -> bytes:
@@ -68,4 +71,4 @@ def _write(lines: list[bytes], dropped: int) -> None:
         sys.stdout.buffer.write(line)
         sys.stdout.buffer.flush()
     if dropped:
-        log.warning("%d request lines were dropped, because the log is read too slowly.", dropped)
+        log.warning("%d request lines were dropped, because the log could not take them.", dropped)

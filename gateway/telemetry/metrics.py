@@ -5,8 +5,7 @@ file write for each observation, and a request makes a dozen.
 """
 
 import asyncio
-import os
-import time
+import operator
 from bisect import bisect_left
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -16,12 +15,12 @@ import msgspec
 from gateway.exchange import Exchange
 from gateway.observers import Observer
 from gateway.policy.live import LivePolicy
-from gateway.settings import Settings
 from gateway.store.bookkeeper import Bookkeeper
 from gateway.store.rollup import OTHERS
 from gateway.timing import measures
 from gateway.timing.path import STAGE_ORDER
 from gateway.timing.record import Record
+from gateway.workers import Seat
 
 Labels = tuple[str, ...]
 
@@ -33,8 +32,6 @@ _MAX_UNLISTED_MODELS = 20
 _STAGES = frozenset(STAGE_ORDER)
 _BATCH = 16  # counted together, records take half the time: the code stays in the CPU's cache
 _PUBLISH_INTERVAL_S = 1
-_GONE_AFTER_S = 30
-_KEPT_S = 30 * 86400  # a dead worker's counts stay, or the sums would fall
 
 
 class _Family(NamedTuple):
@@ -51,6 +48,7 @@ FAMILIES = {
     "tokens": _Family("counter", (*_WHO, "kind"), "Tokens, as backends reported them."),
     "cache_misses": _Family("counter", (*_WHO, "cause"), "Prompts that missed the cache."),
     "records_dropped": _Family("counter", (), "Records lost while the store was behind."),
+    "entries_dropped": _Family("counter", (), "Owners of responses and the like, lost so too."),
     "ttft_seconds": _Family("histogram", _WHO, "Time to the first visible token.", _WAITS_MS, 1000),
     "duration_seconds": _Family("histogram", _WHO, "Time to the end.", _WAITS_MS, 1000),
     "stage_seconds": _Family("histogram", ("team", "stage"), "Time in a stage.", _WAITS_MS, 1000),
@@ -64,18 +62,17 @@ FAMILIES = {
 Values = dict[str, dict[Labels, list[float]]]
 
 
-class _Published(msgspec.Struct):
-    at: float
-    values: Values
+_decode = msgspec.msgpack.Decoder(Values).decode
 
 
 class Metrics(Observer):
-    def __init__(self, settings: Settings, books: Bookkeeper) -> None:
+    def __init__(self, books: Bookkeeper, seat: Seat | None) -> None:
         self._books = books
-        self._is_shared = settings.workers > 1
-        self._kind = f"metrics.1:{settings.instance}:{os.getppid()}"
-        self._worker = os.urandom(8).hex()
-        self._values: Values = {name: _series(family) for name, family in FAMILIES.items()}
+        self._seat = seat
+        # A worker that replaces a dead one counts on from there, or the sums would fall.
+        left = seat.notice(seat.number) if seat else b""
+        self._values = _summed([_decode(left)] if left else [])
+        self._dropped_before = [self._values[f"{n}_dropped"][()][0] for n in ("records", "entries")]
         self._known: set[Labels] = set()
         self._unlisted: set[str] = set()
         self._uncounted: list[tuple[Labels, Record]] = []
@@ -97,20 +94,21 @@ class Metrics(Observer):
             self._count()
 
     async def keep_publishing(self) -> None:
-        while self._is_shared:
-            self._publish()
+        while self._seat:
+            self._seat.post(msgspec.msgpack.encode(self._own()))
             await asyncio.sleep(_PUBLISH_INTERVAL_S)
 
     async def of_all_workers(self) -> Values:
-        """Only what is in the store is added up, so that no later scrape can show less."""
-        if not self._is_shared:
+        """Only what has been published is added up, so that no later scrape can show less."""
+        if self._seat is None:
             return _summed([self._own()])
-        self._publish()
-        await self._books.flush()
-        store = self._books.store
-        workers, _ = await store.keys_added(self._kind, 0)
-        found = [await store.entry(self._kind, worker) for worker in set(workers)]
-        return _summed([msgspec.msgpack.decode(body, type=_Published) for body in found if body])
+        self._seat.post(msgspec.msgpack.encode(self._own()))
+        total = _summed([])
+        for number in range(self._seat.count):
+            if notice := self._seat.notice(number):
+                total = _summed([total, _decode(notice)])
+            await asyncio.sleep(0)  # live streams go between workers
+        return total
 
     def _count(self) -> None:
         for who, record in self._uncounted:
@@ -120,15 +118,14 @@ class Metrics(Observer):
                 self._time(who, record)
         self._uncounted.clear()
 
-    def _own(self) -> _Published:
+    def _own(self) -> Values:
         self._count()
-        self._values["requests_in_flight"][()] = [self._in_flight]
-        self._values["store_failing"][()] = [int(self._books.failure is not None)]
-        self._values["records_dropped"][()] = [self._books.dropped]
-        return _Published(time.time(), self._values)
-
-    def _publish(self) -> None:
-        self._books.put(self._kind, self._worker, msgspec.msgpack.encode(self._own()), _KEPT_S)
+        values, books = self._values, self._books
+        values["requests_in_flight"][()] = [self._in_flight]
+        values["store_failing"][()] = [int(books.failure is not None)]
+        values["records_dropped"][()] = [self._dropped_before[0] + books.records_dropped]
+        values["entries_dropped"][()] = [self._dropped_before[1] + books.entries_dropped]
+        return values
 
     def _bounded(self, who: Labels, exchange: Exchange) -> Labels:
         """A client can make up model names, so an unlisted one must first have answered."""
@@ -189,15 +186,12 @@ def _series(family: _Family) -> dict[Labels, list[float]]:
     return defaultdict(lambda: [0] * size)
 
 
-def _summed(workers: list[_Published]) -> Values:
+def _summed(workers: list[Values]) -> Values:
     total = {name: _series(family) for name, family in FAMILIES.items()}
     for worker in workers:
-        is_gone = time.time() - worker.at > _GONE_AFTER_S
-        for name, series in worker.values.items():
-            if not (is_gone and FAMILIES[name].kind == "gauge"):
-                for labels, values in series.items():
-                    so_far = total[name][labels]
-                    total[name][labels] = [a + b for a, b in zip(so_far, values, strict=True)]
+        for name, series in worker.items():
+            for labels, values in series.items():
+                total[name][labels] = list(map(operator.add, total[name][labels], values))
     return total
 
 

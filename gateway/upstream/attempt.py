@@ -8,7 +8,7 @@ from gateway.errors import NO_RETRY, GatewayError
 from gateway.settings import Settings
 from gateway.timing.timeline import now
 from gateway.upstream.call import Call
-from gateway.upstream.pool import reply_too_large
+from gateway.upstream.connection import reply_too_large
 from gateway.wire.jsoncodec import encode
 from gateway.wire.request import Generation
 from gateway.wire.sse import EventParser

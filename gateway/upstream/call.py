@@ -2,22 +2,14 @@
 
 from collections.abc import Mapping
 
-import aiohttp
-
 from gateway.errors import GatewayError
 from gateway.policy.addresses import Address
 from gateway.policy.compiled import Model
 from gateway.timing.generation import Moments
 from gateway.timing.headers import Headers
 from gateway.timing.timeline import now
-from gateway.upstream.pool import (
-    CONNECT_TIMEOUT_S,
-    NETWORK_ERRORS,
-    Pool,
-    network_error,
-    read_some,
-    read_whole,
-)
+from gateway.upstream.connection import NetworkError, Response
+from gateway.upstream.pool import CONNECT_TIMEOUT_S, Pool
 from gateway.wire.envelopes import backend_error
 from gateway.wire.jsoncodec import decode
 
@@ -78,7 +70,7 @@ class Call:
         self._pool = pool
         self._connect_timeout_s = connect_timeout_s
         self._forwarded = forwarded
-        self._response: aiohttp.ClientResponse | None = None
+        self._response: Response | None = None
 
     async def open(
         self,
@@ -102,17 +94,13 @@ class Call:
                 self._connect_timeout_s,
                 only_once=only_once,
             )
-        except NETWORK_ERRORS as error:
+        except NetworkError as error:
             raise self._network_error(error) from None
         self._response = response
         self.moments.answered = now()
         self.status = response.status
-        self.is_stream = "event-stream" in response.headers.get("content-type", "").lower()
-        self.headers = [
-            (lower, value)
-            for name, value in response.raw_headers
-            if (lower := name.lower()).startswith(_BACKEND_HEADERS)
-        ]
+        self.is_stream = b"event-stream" in response.headers.get(b"content-type", b"").lower()
+        self.headers = [h for h in response.headers.items() if h[0].startswith(_BACKEND_HEADERS)]
         if response.status >= 300:
             raise self.without_secrets(await self._refusal(path))
 
@@ -120,15 +108,15 @@ class Call:
         """Whatever has arrived, or nothing at the end."""
         assert self._response
         try:
-            return await read_some(self._response)
-        except NETWORK_ERRORS as error:
+            return await self._response.read()
+        except NetworkError as error:
             raise self._network_error(error) from None
 
     async def read_whole(self, max_size: int) -> bytes:
         assert self._response
         try:
-            return await read_whole(self._response, max_size)
-        except NETWORK_ERRORS as error:
+            return await self._response.read_whole(max_size)
+        except NetworkError as error:
             raise self._network_error(error) from None
 
     @property
@@ -138,17 +126,15 @@ class Call:
 
     @property
     def forbids_storing(self) -> bool:
-        control = self._response.headers.get("cache-control", "") if self._response else ""
-        return "no-store" in control.lower()
+        control = self._response.headers.get(b"cache-control", b"") if self._response else b""
+        return b"no-store" in control.lower()
 
     def discard_connection(self) -> None:
         """Keep this connection out of the pool once the body has been read."""
-        connection = self._response.connection if self._response else None
-        if connection and connection.protocol:
-            connection.protocol.force_close()
+        if self._response and self._response.connection:
+            self._response.connection.may_be_reused = False
 
     def close(self) -> None:
-        """Hang up on an unfinished reply, which is what makes a backend stop generating."""
         if self._response is not None:
             self._response.close()
 
@@ -175,5 +161,5 @@ class Call:
         error.headers = self.headers
         return error
 
-    def _network_error(self, error: Exception) -> GatewayError:
-        return network_error(error, f"Backend '{self.model.backend.name}'")
+    def _network_error(self, error: NetworkError) -> GatewayError:
+        return error.about(f"Backend '{self.model.backend.name}'")

@@ -13,7 +13,8 @@ from gateway.policy.live import LivePolicy
 from gateway.settings import Settings
 from gateway.timing.timeline import now
 from gateway.upstream.allowance import Allowance
-from gateway.upstream.pool import IDLE_CONNECTION_S, NETWORK_ERRORS, Pool
+from gateway.upstream.connection import NetworkError
+from gateway.upstream.pool import IDLE_CONNECTION_S, Pool
 from gateway.upstream.replicas import Replicas
 from gateway.upstream.speed import Speed
 
@@ -64,7 +65,7 @@ class Fleet:
     async def warm(self, replica: Address, *, renew: bool = False) -> None:
         """Have a connection ready, so that the next request pays for no handshake."""
         if not self.settings.offline or is_loopback(replica.host):
-            with contextlib.suppress(*NETWORK_ERRORS):
+            with contextlib.suppress(NetworkError):
                 await self.pool.connect(replica.url(), renew=renew)
 
     async def keep_warm(self, live: LivePolicy) -> None:

@@ -1,28 +1,154 @@
-"""How the gateway reaches out: corporate proxies and private certificate authorities."""
+"""How the gateway reaches out: names, corporate proxies and private certificate authorities."""
 
+import asyncio
+import base64
+import os
+import socket
 import ssl
+from typing import Any, NamedTuple
+from urllib.parse import unquote, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
-from yarl import URL
+import aiohappyeyeballs
 
+from gateway.bounded import LRU
 from gateway.policy.addresses import is_loopback
 from gateway.settings import Settings
+from gateway.timing.timeline import now
+from gateway.upstream.connection import Connection, NetworkError
+
+_NAMES_KEPT_S = 10
+_NEXT_ADDRESS_AFTER_S = 0.25  # as RFC 8305 advises
 
 
-def tls_context(settings: Settings) -> ssl.SSLContext | bool:
-    """True stands for the system's trust store, to which a private CA is added."""
-    if settings.ca_bundle is None:
-        return True
+class Endpoint(NamedTuple):
+    host: str
+    port: int
+    is_secure: bool
+
+    @classmethod
+    def of(cls, url: str) -> "Endpoint":
+        parts = urlsplit(url)
+        is_secure = parts.scheme == "https"
+        return cls(parts.hostname or "", parts.port or (443 if is_secure else 80), is_secure)
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Proxy(NamedTuple):
+    endpoint: Endpoint
+    login: str  # a header line, or nothing
+
+
+def tls_context(settings: Settings) -> ssl.SSLContext:
+    """The system's trust store, to which a private CA is added."""
     context = ssl.create_default_context()
-    context.load_verify_locations(settings.ca_bundle)
+    context.set_alpn_protocols(["http/1.1"])
+    if settings.ca_bundle:
+        context.load_verify_locations(settings.ca_bundle)
     return context
 
 
-def proxy_for(url: URL, settings: Settings) -> URL | None:
-    if proxy_bypass(f"{url.host}:{url.port}"):
+def proxy_for(target: Endpoint, settings: Settings) -> Proxy | None:
+    if proxy_bypass(f"{target.host}:{target.port}"):
         return None
     if settings.proxy:
-        proxy: str | None = settings.proxy.get_secret_value()
-    else:  # a company-wide HTTP_PROXY is never meant for a model on this machine
-        proxy = None if is_loopback(url.host or "") else getproxies().get(url.scheme)
-    return URL(proxy if "://" in proxy else f"http://{proxy}") if proxy else None
+        url: str | None = settings.proxy.get_secret_value()
+    elif is_loopback(target.host):
+        url = None  # a company-wide HTTP_PROXY is never meant for a model on this machine
+    else:
+        url = getproxies().get("https" if target.is_secure else "http")
+    if not url:
+        return None
+    parts = urlsplit(url := url if "://" in url else f"http://{url}")
+    token = base64.b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode())
+    login = f"proxy-authorization: Basic {token.decode()}\r\n" if parts.username else ""
+    return Proxy(Endpoint.of(url), login)
+
+
+class Dialer:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._tls: asyncio.Future[ssl.SSLContext] | None = None
+        # A burst of connections shares one look-up, since each would take a thread.
+        self._names: LRU[Endpoint, tuple[asyncio.Future[Any], float]] = LRU(1024)
+
+    async def dial(self, target: Endpoint, proxy: Proxy | None, timeout_s: float) -> Connection:
+        """Raises NetworkError, which names the cause without the URL: that may hold a secret."""
+        try:
+            async with asyncio.timeout(timeout_s):
+                return await (self._through(proxy, target) if proxy else self._open(target))
+        except TimeoutError:
+            raise NetworkError("connect_timeout", "did not accept a connection in time") from None
+        except ssl.SSLCertVerificationError:
+            cause = "its certificate is not trusted (for a private CA, set GATEWAY_CA_BUNDLE)"
+        except ssl.SSLError:
+            cause = "the TLS handshake failed"
+        except socket.gaierror:
+            cause = "its host name is unknown"
+        except OSError as error:
+            cause = os.strerror(error.errno).lower() if error.errno else "the connection failed"
+        raise _unreachable(cause)
+
+    async def _open(self, to: Endpoint) -> Connection:
+        tls = await self._context() if to.is_secure else None
+        sock = await aiohappyeyeballs.start_connection(
+            await self._resolve(to), happy_eyeballs_delay=_NEXT_ADDRESS_AFTER_S
+        )
+        try:
+            _, connection = await asyncio.get_running_loop().create_connection(
+                Connection, sock=sock, ssl=tls, server_hostname=to.host if tls else None
+            )
+        except BaseException:
+            sock.close()
+            raise
+        return connection
+
+    async def _through(self, proxy: Proxy, target: Endpoint) -> Connection:
+        try:
+            outer = await self._open(proxy.endpoint)
+        except OSError:
+            raise _unreachable("the proxy is not answering") from None
+        if not target.is_secure:
+            return outer
+        try:
+            head = f"CONNECT {target} HTTP/1.1\r\nhost: {target}\r\n{proxy.login}\r\n"
+            response = outer.send(head.encode(), None, on_reusable=lambda _: None)
+            try:
+                await response.begun()
+            except NetworkError:
+                raise _unreachable("the proxy is not answering") from None
+            if response.status != 200:
+                raise _unreachable(f"the proxy answered {response.status}")
+            inner = Connection()
+            tunnel = await asyncio.get_running_loop().start_tls(
+                outer.transport, inner, await self._context(), server_hostname=target.host
+            )
+        except BaseException:
+            outer.close()
+            raise
+        assert tunnel
+        inner.connection_made(tunnel)
+        return inner
+
+    async def _context(self) -> ssl.SSLContext:
+        """Reading the trust store takes 30 ms and some megabytes, so it waits until needed."""
+        if self._tls is None:
+            self._tls = asyncio.ensure_future(asyncio.to_thread(tls_context, self._settings))
+        return await asyncio.shield(self._tls)
+
+    async def _resolve(self, to: Endpoint) -> Any:
+        lookup, asked_at = self._names.get(to) or (None, 0.0)
+        has_failed = lookup and lookup.done() and (lookup.cancelled() or lookup.exception())
+        if lookup is None or has_failed or now() - asked_at > _NAMES_KEPT_S:
+            lookup = asyncio.ensure_future(
+                asyncio.get_running_loop().getaddrinfo(to.host, to.port, type=socket.SOCK_STREAM)
+            )
+            lookup.add_done_callback(lambda done: done.cancelled() or done.exception())
+            self._names.put(to, (lookup, now()))
+        return await asyncio.shield(lookup)
+
+
+def _unreachable(cause: str) -> NetworkError:
+    return NetworkError("backend_unreachable", f"cannot be reached: {cause}")

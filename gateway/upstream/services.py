@@ -14,7 +14,8 @@ from gateway.settings import MB
 from gateway.timing.generation import Moments
 from gateway.timing.timeline import now
 from gateway.upstream.call import headers_for
-from gateway.upstream.pool import NETWORK_ERRORS, Pool, network_error, read_whole
+from gateway.upstream.connection import NetworkError
+from gateway.upstream.pool import Pool
 from gateway.wire.jsoncodec import Json, decode, encode
 
 _MAX_REPLY_SIZE = 32 * MB
@@ -55,11 +56,11 @@ class PoolTransport(httpx.AsyncBaseTransport):
                 Moments(),
             )
             try:
-                content = await read_whole(response, _MAX_REPLY_SIZE)
+                content = await response.read_whole(_MAX_REPLY_SIZE)
             finally:
                 response.close()
-        except NETWORK_ERRORS as error:
-            raise httpx.TransportError(network_error(error, "it").message) from None
+        except NetworkError as error:
+            raise httpx.TransportError(error.about("it").message) from None
         except GatewayError:
             raise httpx.TransportError("its reply is too large") from None
         return httpx.Response(response.status, content=content)

@@ -3,12 +3,14 @@
 import pytest
 
 from gateway.cli.main import main
+from tests.support.process import environment_of
 
 
 @pytest.fixture
-def gateway_command(capsys, tmp_path, monkeypatch):
+def gateway_command(store, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("GATEWAY_DATA_DIR", str(tmp_path / "data"))
+    for name, value in environment_of(store).items():
+        monkeypatch.setenv(name, value)
 
     def run(*arguments):
         status = main(list(map(str, arguments)))

@@ -11,10 +11,9 @@ import time
 import anthropic
 import httpx
 import openai
-import uvicorn
 
 from gateway.server.app import create_app
-from gateway.server.process import listen, server_config, url_of
+from gateway.server.process import Server, listen, url_of
 
 HELLO = [{"role": "user", "content": "Hello"}]
 # One valid request for each API that generates text.
@@ -110,9 +109,7 @@ class Gateway(Caller):
         app = create_app(settings)
         listener = listen(settings)
         super().__init__(url_of(listener))
-        config = server_config(lambda: app, settings)
-        config.timeout_graceful_shutdown = 0.2
-        self._server = _QuickServer(config)
+        self._server = _QuickServer(lambda: app, settings)
         self._thread = threading.Thread(target=self._server.run, args=([listener],), daemon=True)
         self._thread.start()
         eventually(lambda: self._server.started)
@@ -124,7 +121,7 @@ class Gateway(Caller):
         assert not self._thread.is_alive()
 
 
-class _QuickServer(uvicorn.Server):
+class _QuickServer(Server):
     async def main_loop(self):
         while not self.should_exit:  # uvicorn's own loop looks only ten times a second
             await asyncio.sleep(0.005)

@@ -12,6 +12,10 @@ from tests.support.gateway import Caller, eventually, free_port
 COMMAND = (sys.executable, "-m", "gateway")
 
 
+def environment_of(settings):
+    return {f"GATEWAY_{name.upper()}": str(value) for name, value in settings.items()}
+
+
 def answers(url):
     try:
         return httpx.get(url, trust_env=False, verify=False).is_success

@@ -3,8 +3,11 @@
 import random
 import time
 
+import redis
+
 from benchmarks.rig.history import store_records
 from gateway.reports.summary import build_report
+from gateway.settings import Settings
 from gateway.timing.record import RECORD_VERSION, Record
 
 _chance = random.Random(0)
@@ -44,6 +47,22 @@ def record(stages=None, *, ago=60, starts=None, policy="p1", **fields):
     )
 
 
-def team_report(folder, records, since_s=3600, *, roll_up=True):
-    history = store_records(folder, records, roll_up=roll_up).history
+def stored(store, records, *, roll_up=True):
+    return store_records(Settings(**store), records, roll_up=roll_up)
+
+
+def everything_stored(settings):
+    """Every byte, for looking for what must not be there."""
+    if settings.redis_url is None:
+        return b"".join(path.read_bytes() for path in settings.data_dir.iterdir())
+    with redis.Redis.from_url(settings.redis_url.get_secret_value()) as client:
+        client.config_set("rdbcompression", "no")
+        keys = client.keys(f"{settings.redis_prefix}:*")
+        assert keys
+        assert all(key.startswith(f"{settings.redis_prefix}:1:".encode()) for key in keys)
+        return b"".join(key + (client.dump(key) or b"") for key in keys)
+
+
+def team_report(store, records, since_s=3600, *, roll_up=True):
+    history = stored(store, records, roll_up=roll_up)
     return build_report(history, since_s, None)["teams"][0]

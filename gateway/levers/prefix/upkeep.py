@@ -6,12 +6,13 @@ import contextlib
 from gateway.levers.prefix.lever import PrefixLever
 from gateway.policy.compiled import Model, Policy
 from gateway.policy.live import LivePolicy
-from gateway.store.base import StoreError
+from gateway.settings import MB
+from gateway.store.base import Kind, StoreError
 from gateway.store.bookkeeper import Bookkeeper
 from gateway.upstream.call import headers_for
 from gateway.upstream.services import ServiceError, Services
 
-_KIND = "volatile-line/1"
+_KIND = Kind("volatile-line/1", room=16 * MB)
 _TTL_S = 30 * 86400
 _SHARE_INTERVAL_S = 0.5
 _ASK_AGAIN_S = 5

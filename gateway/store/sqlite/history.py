@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gateway.store.rollup import Group, Rollup, rollups_by_period
-from gateway.store.sqlite_file import MAX_RARITY, connect, migrate, translating_errors
+from gateway.store.sampling import rarest
+from gateway.store.sqlite.file import connect, migrate, translating_errors
 from gateway.timing.record import Record, decode_record
 
 _BATCH = 20_000
@@ -20,6 +21,9 @@ _ONE_ROLLUP = "span = ? AND start = ? AND team = ? AND rule = ? AND model = ? AN
 @dataclass(frozen=True)
 class SqliteHistory:
     path: Path
+
+    def __str__(self) -> str:
+        return str(self.path)
 
     @contextlib.contextmanager
     def snapshot(self) -> Iterator["SqliteSnapshot"]:
@@ -89,6 +93,9 @@ class SqliteSnapshot:
         sql = f"SELECT count(*) FROM (SELECT 1 FROM records {where})"
         if self._db.execute(sql, (since, until, None, limit + 1)).fetchone()[0] > limit:
             return None
+        sql = "SELECT (SELECT min(seq) FROM records) > 1 AND (SELECT min(at) FROM records) > ?"
+        if self._db.execute(sql, [since]).fetchone()[0]:
+            return None
         return list(self._records(where, since, until, team, limit))
 
     def sample(self, since: float, until: float, team: str, size: int) -> list[Record]:
@@ -96,11 +103,9 @@ class SqliteSnapshot:
             "INDEXED BY records_by_rarity WHERE team = ? AND rarity = ? AND at >= ? AND at < ?"
             " LIMIT ?"
         )
-        found: list[Record] = []
-        for rarity in range(MAX_RARITY, -1, -1):
-            if len(found) < size:
-                found += self._records(where, team, rarity, since, until, 4 * size)
-        return sorted(found, key=lambda record: record.at)
+        return rarest(
+            size, lambda rarity, most: self._records(where, team, rarity, since, until, most)
+        )
 
     def record(self, request_id: str) -> Record | None:
         return next(self._records("WHERE id = ?", request_id), None)

@@ -6,13 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gateway.store.base import StoreError
+from gateway.store.sampling import MAX_RARITY
 
-MAX_RARITY = 16
 # `PRAGMA user_version` counts the steps applied. A released step never changes; add another.
 MIGRATIONS: tuple[tuple[str, ...], ...] = (
     (
-        # An id ends in random hex digits, so half of all records have a rarity of at least 1, a
-        # quarter at least 2, and so on. That makes a uniform sample of any size an index range.
         "CREATE TABLE records (seq INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE,"
         " at REAL NOT NULL, team TEXT NOT NULL, body TEXT NOT NULL,"
         f" rarity INTEGER AS (min({MAX_RARITY}, length(id) - length(rtrim(id, '01234567')))))",
@@ -24,9 +22,11 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         "CREATE TABLE rolled_up (seq INTEGER NOT NULL)",  # the last record that is in the rollups
         "INSERT INTO rolled_up VALUES (0)",
         "CREATE TABLE entries (seq INTEGER PRIMARY KEY AUTOINCREMENT, kind TEXT NOT NULL,"
-        " key TEXT NOT NULL, value BLOB NOT NULL, expires_at REAL NOT NULL, UNIQUE (kind, key))",
+        " key TEXT NOT NULL, value BLOB NOT NULL, expires_at REAL NOT NULL,"
+        " position INTEGER NOT NULL, UNIQUE (kind, key))",  # the bytes of its kind put so far
         "CREATE INDEX entries_by_expiry ON entries (expires_at)",
         "CREATE INDEX entries_in_order ON entries (kind, seq)",
+        "CREATE INDEX entries_by_position ON entries (kind, position)",
     ),
 )
 
@@ -37,6 +37,7 @@ def connect(path: Path) -> sqlite3.Connection:
     try:
         migrate(db, path)
         db.execute("PRAGMA synchronous = NORMAL")
+        db.execute("PRAGMA secure_delete = FAST")  # an entry may be a cached answer
         db.execute("PRAGMA journal_size_limit = 67108864")
     except BaseException:
         db.close()

@@ -1,24 +1,20 @@
-"""Jobs on disk. A job is committed before it is accepted, and leased to the worker that runs it."""
+"""Jobs in a SQLite file of their own, since they hold text."""
 
-import asyncio
+import os
 import sqlite3
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+from gateway.jobs.base import Job
 from gateway.store.base import StoreError
-
-T = TypeVar("T")
+from gateway.store.sqlite.thread import SqliteThread
 
 FORMAT_VERSION = 1
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS jobs (
     id TEXT PRIMARY KEY, team TEXT NOT NULL, route TEXT NOT NULL, status TEXT NOT NULL,
-    created_at REAL NOT NULL, finished_at REAL,
-    due_at REAL,  -- when a worker may next take it up: to run it, or to send its webhook
+    created_at REAL NOT NULL, finished_at REAL, due_at REAL,
     lease TEXT, tries INTEGER NOT NULL DEFAULT 0, repeatable INTEGER NOT NULL,
     request_id TEXT, status_code INTEGER, headers BLOB, request BLOB, result BLOB
 );
@@ -28,7 +24,6 @@ CREATE INDEX IF NOT EXISTS jobs_by_end ON jobs (finished_at);
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
-# Webhooks first, then teams in turn, counting the jobs that each already has running.
 _CLAIM = """
 UPDATE jobs SET lease = :lease, due_at = :until, tries = tries + 1,
     status = iif(finished_at IS NULL, 'in_progress', status)
@@ -48,30 +43,14 @@ WHERE id = :id AND finished_at IS NULL
 """
 
 
-@dataclass(slots=True)
-class Job:
-    id: str
-    team: str
-    route: str
-    status: str  # queued, in_progress, completed, failed or cancelled
-    created_at: float
-    finished_at: float | None = None
-    due_at: float | None = None
-    lease: str | None = None
-    tries: int = 0
-    repeatable: bool = True
-    request_id: str | None = None
-    status_code: int | None = None
-    headers: bytes | None = None
-    request: bytes | None = None  # erased when the job ends
-    result: bytes | None = None
-
-
-class JobStore:
+class SqliteJobs:
     def __init__(self, data_dir: Path) -> None:
-        self.path = data_dir / "jobs.sqlite3"
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="jobs")
-        self._db: sqlite3.Connection | None = None
+        self._path = data_dir / "jobs.sqlite3"
+        self._thread = SqliteThread(self._path, _connect)
+
+    @property
+    def may_hold_jobs(self) -> bool:
+        return os.path.exists(self._path)  # noqa: PTH110 (`Path.exists` raises if it may not look)
 
     async def add(self, job: Job, most_unfinished: int) -> bool:
         names = Job.__slots__
@@ -87,16 +66,16 @@ class JobStore:
         return found[0] if found else None
 
     async def claim(self, lease: str, now: float, until: float, count: int) -> list[Job]:
-        """Take up what is due. That includes a job whose worker died and let its lease run out."""
         return await self._jobs(
             _CLAIM, {"lease": lease, "until": until, "now": now, "count": count}
         )
 
     async def renew(self, lease: str, job_ids: list[str], until: float) -> set[str]:
-        """Return the jobs that are still this worker's. The others were cancelled."""
         places = ", ".join("?" * len(job_ids))
         sql = f"UPDATE jobs SET due_at = ? WHERE lease = ? AND id IN ({places}) RETURNING id"
-        rows = await self._run(lambda db: db.execute(sql, [until, lease, *job_ids]).fetchall())
+        rows = await self._thread.run(
+            lambda db: db.execute(sql, [until, lease, *job_ids]).fetchall()
+        )
         return {row["id"] for row in rows}
 
     async def put_back(self, job: Job, due_at: float | None, tries: int) -> None:
@@ -106,11 +85,9 @@ class JobStore:
         )
         await self._change(sql, [due_at, tries, job.id, job.lease])
 
-    async def finish(self, job: Job, now: float) -> bool:
+    async def finish(self, job: Job, now: float) -> None:
         fields = ("id", "status", "request_id", "status_code", "result")
-        return await self._change(
-            _FINISH, {"now": now, **{name: getattr(job, name) for name in fields}}
-        )
+        await self._change(_FINISH, {"now": now, **{name: getattr(job, name) for name in fields}})
 
     async def delete(self, job_id: str) -> None:
         await self._change("DELETE FROM jobs WHERE id = ?", [job_id])
@@ -119,40 +96,32 @@ class JobStore:
         await self._change("DELETE FROM jobs WHERE finished_at < ?", [finished_before])
 
     async def close(self) -> None:
-        if self._db is not None:
-            await asyncio.wrap_future(self._thread.submit(self._db.close))
-        self._thread.shutdown()
+        await self._thread.close()
 
     async def _jobs(self, sql: str, values: Any) -> list[Job]:
-        return await self._run(
+        return await self._thread.run(
             lambda db: [Job(**row) for row in db.execute(sql, values).fetchall()]
         )
 
     async def _change(self, sql: str, values: Any) -> bool:
-        return await self._run(lambda db: db.execute(sql, values).rowcount > 0)
+        return await self._thread.run(lambda db: db.execute(sql, values).rowcount > 0)
 
-    async def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        def in_thread() -> T:
-            try:
-                self._db = self._db or self._connect()
-                return work(self._db)
-            except (sqlite3.Error, OSError) as error:
-                raise StoreError(f"{self.path}: {error}") from error
 
-        return await asyncio.wrap_future(self._thread.submit(in_thread))
-
-    def _connect(self) -> sqlite3.Connection:
-        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.path.touch(mode=0o600)
-        db = sqlite3.connect(self.path, timeout=5, isolation_level=None)  # each statement commits
+def _connect(path: Path) -> sqlite3.Connection:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    path.touch(mode=0o600)
+    db = sqlite3.connect(path, timeout=5, isolation_level=None)  # each statement commits
+    try:
         db.row_factory = sqlite3.Row
         (version,) = db.execute("PRAGMA user_version").fetchone()
         if version > FORMAT_VERSION:
-            db.close()
-            raise StoreError(f"{self.path} was written by a newer gateway (format {version})")
+            raise StoreError(f"{path} was written by a newer gateway (format {version})")
         db.executescript(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;"
         )
         if version < FORMAT_VERSION:
             db.executescript(_SCHEMA)
-        return db
+    except BaseException:
+        db.close()
+        raise
+    return db

@@ -1,0 +1,133 @@
+-- Jobs. KEYS[1] is what all their keys begin with:
+--   job:ID           hash: the job's fields
+--   due:TEAM         sorted set: the team's unfinished jobs, by when they are due
+--   leased:TEAM      sorted set: those that are running, by when their lease ends
+--   teams            set: the teams with unfinished jobs
+--   webhooks, ended  sorted sets: finished jobs, by when their webhook is due and when they ended
+local function key(name) return KEYS[1] .. name end
+local operations = {}
+
+local function load(id)
+  local values = redis.call('HMGET', key('job:' .. id), 'team', 'lease', 'finished_at')
+  local job = {id = id, key = key('job:' .. id), team = values[1], lease = values[2]}
+  if not job.team then return nil end
+  job.is_finished = values[3]
+  job.line = job.is_finished and key('webhooks') or key('due:' .. job.team)
+  job.leased = key('leased:' .. job.team)
+  return job
+end
+
+local function schedule(job, due_at, lease)
+  redis.call('ZADD', job.line, due_at, job.id)
+  redis.call('HSET', job.key, 'due_at', due_at)
+  if lease then
+    redis.call('HSET', job.key, 'lease', lease)
+    if not job.is_finished then redis.call('ZADD', job.leased, due_at, job.id) end
+  end
+end
+
+local function unschedule(job)
+  redis.call('ZREM', job.line, job.id)
+  redis.call('ZREM', job.leased, job.id)
+  redis.call('HDEL', job.key, 'due_at', 'lease')
+end
+
+local function delete(id)
+  local job = load(id)
+  if job then unschedule(job) end
+  redis.call('DEL', key('job:' .. id))
+  redis.call('ZREM', key('ended'), id)
+end
+
+local function first_due(line, now)
+  local found = redis.call('ZRANGEBYSCORE', line, '-inf', now, 'WITHSCORES', 'LIMIT', 0, 1)
+  return found[1], tonumber(found[2])
+end
+
+local function next_in_turn(now)
+  local best, fewest, earliest = first_due(key('webhooks'), now), math.huge, math.huge
+  if best then return best, key('webhooks') end
+  local line
+  for _, team in ipairs(redis.call('SMEMBERS', key('teams'))) do
+    local id, due_at = first_due(key('due:' .. team), now)
+    if id then
+      local running = redis.call('ZCOUNT', key('leased:' .. team), '(' .. now, '+inf')
+      if running < fewest or (running == fewest and due_at < earliest) then
+        best, line, fewest, earliest = id, key('due:' .. team), running, due_at
+      end
+    elseif redis.call('EXISTS', key('due:' .. team)) == 0 then
+      redis.call('SREM', key('teams'), team)
+    end
+  end
+  return best, line
+end
+
+function operations.add(id, team, due_at, most, ...)
+  if redis.call('ZCARD', key('due:' .. team)) >= tonumber(most) then return 0 end
+  redis.call('HSET', key('job:' .. id), ...)
+  redis.call('SADD', key('teams'), team)
+  schedule(load(id), due_at)
+  return 1
+end
+
+function operations.get(id)
+  return redis.call('HGETALL', key('job:' .. id))
+end
+
+function operations.claim(lease, now, lease_ends, count)
+  local claimed = {}
+  for _ = 1, tonumber(count) do
+    local id, line = next_in_turn(now)
+    if not id then break end
+    local job = load(id)
+    if job then
+      schedule(job, lease_ends, lease)
+      redis.call('HINCRBY', job.key, 'tries', 1)
+      if not job.is_finished then redis.call('HSET', job.key, 'status', 'in_progress') end
+      table.insert(claimed, redis.call('HGETALL', job.key))
+    else -- it was evicted, or deleted by hand
+      redis.call('ZREM', line, id)
+    end
+  end
+  return claimed
+end
+
+function operations.renew(lease, lease_ends, ...)
+  local kept = {}
+  for _, id in ipairs({...}) do
+    local job = load(id)
+    if job and job.lease == lease then
+      schedule(job, lease_ends, lease)
+      table.insert(kept, id)
+    end
+  end
+  return kept
+end
+
+function operations.put_back(id, lease, tries, due_at)
+  local job = load(id)
+  if not job or job.lease ~= lease then return end
+  unschedule(job)
+  redis.call('HSET', job.key, 'tries', tries)
+  if not job.is_finished then redis.call('HSET', job.key, 'status', 'queued') end
+  if due_at then schedule(job, due_at) end
+end
+
+function operations.finish(id, now, ...)
+  local job = load(id)
+  if not job or job.is_finished then return end
+  unschedule(job)
+  redis.call('HDEL', job.key, 'request', 'headers')
+  redis.call('HSET', job.key, 'finished_at', now, 'tries', 0, ...)
+  redis.call('ZADD', key('ended'), now, id)
+  schedule(load(id), now)
+end
+
+operations.delete = delete
+
+function operations.expire(before)
+  local ids = redis.call('ZRANGEBYSCORE', key('ended'), '-inf', '(' .. before, 'LIMIT', 0, 500)
+  for _, id in ipairs(ids) do delete(id) end
+end
+
+return operations[ARGV[1]](unpack(ARGV, 2))

@@ -1,0 +1,66 @@
+"""Jobs in Redis, where any gateway may accept, run or report them."""
+
+from collections.abc import Iterable
+from importlib.resources import files
+from typing import Any
+
+import msgspec
+
+from gateway.jobs.base import Job
+from gateway.store.redis.link import Link
+
+_SCRIPT = files(__package__).joinpath("jobs.lua").read_text()
+_BINARY = ("headers", "request", "result")
+
+
+class RedisJobs:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    @property
+    def may_hold_jobs(self) -> bool:
+        return True
+
+    async def add(self, job: Job, most_unfinished: int) -> bool:
+        fields = _fields(job, Job.__slots__)
+        return bool(await self._call("add", job.id, job.team, job.due_at, most_unfinished, *fields))
+
+    async def get(self, job_id: str, team: str) -> Job | None:
+        fields = await self._call("get", job_id.encode(errors="replace"))
+        return job if fields and (job := _job_of(fields)).team == team else None
+
+    async def claim(self, lease: str, now: float, until: float, count: int) -> list[Job]:
+        return list(map(_job_of, await self._call("claim", lease, now, until, count)))
+
+    async def renew(self, lease: str, job_ids: list[str], until: float) -> set[str]:
+        return {job_id.decode() for job_id in await self._call("renew", lease, until, *job_ids)}
+
+    async def put_back(self, job: Job, due_at: float | None, tries: int) -> None:
+        await self._call("put_back", job.id, job.lease, tries, *([due_at] if due_at else []))
+
+    async def finish(self, job: Job, now: float) -> None:
+        outcome = _fields(job, ("status", "request_id", "status_code", "result"))
+        await self._call("finish", job.id, now, *outcome)
+
+    async def delete(self, job_id: str) -> None:
+        await self._call("delete", job_id)
+
+    async def expire(self, finished_before: float) -> None:
+        await self._call("expire", finished_before)
+
+    async def _call(self, operation: str, *arguments: Any) -> Any:
+        base = self._link.address.key("jobs")
+        (result,) = await self._link.run(("EVAL", _SCRIPT, 1, base, operation, *arguments))
+        return result
+
+
+def _fields(job: Job, names: Iterable[str]) -> list[Any]:
+    """Names and values in turn. A field that is None is left out."""
+    pairs = ((name, value) for name in names if (value := getattr(job, name)) is not None)
+    return [part for name, v in pairs for part in (name, int(v) if type(v) is bool else v)]
+
+
+def _job_of(fields: list[bytes]) -> Job:
+    values = dict(zip(map(bytes.decode, fields[::2]), fields[1::2], strict=True))
+    texts = {name: v if name in _BINARY else v.decode() for name, v in values.items()}
+    return msgspec.convert(texts, Job, strict=False)

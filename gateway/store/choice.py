@@ -1,0 +1,48 @@
+"""Which store the settings name. Redis's client is loaded only if it is that one."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING
+
+from gateway.chores import in_background
+from gateway.settings import Settings
+from gateway.store.base import History, Store
+from gateway.store.sqlite.store import SqliteStore
+
+if TYPE_CHECKING:
+    from gateway.store.redis.address import RedisAddress
+    from gateway.store.redis.link import Link
+
+
+def redis_address(settings: Settings) -> "RedisAddress | None":
+    """Raises StoreError if the URL cannot be understood."""
+    if settings.redis_url is None:
+        return None
+    from gateway.store.redis.address import RedisAddress
+
+    return RedisAddress.parse(settings.redis_url.get_secret_value(), settings.redis_prefix)
+
+
+@contextlib.asynccontextmanager
+async def open_store(settings: Settings) -> AsyncIterator[tuple[Store, "Link | None"]]:
+    """The store, and the connection that it is on if it is Redis."""
+    address = redis_address(settings)
+    if address is None:
+        async with contextlib.aclosing(SqliteStore(settings.data_dir)) as store:
+            yield store, None
+        return
+    from gateway.store.redis.link import Link
+    from gateway.store.redis.store import RedisStore
+
+    async with contextlib.aclosing(Link(address, settings.redis_timeout)) as link:
+        await link.open()
+        async with in_background(link.keep_connected()):
+            yield RedisStore(link), link
+
+
+def history_of(settings: Settings) -> History:
+    if address := redis_address(settings):
+        from gateway.store.redis.history import RedisHistory
+
+        return RedisHistory(address)
+    return SqliteStore(settings.data_dir).history

@@ -1,0 +1,43 @@
+"""The keys that hold records, and the scripts that change them."""
+
+import hashlib
+from importlib.resources import files
+from typing import Any
+
+import msgspec
+
+from gateway.store.redis.address import RedisAddress
+from gateway.store.rollup import Group
+from gateway.store.sampling import rarity_of
+from gateway.timing.record import Record
+
+ID_STARTS_AT = 31  # in a listing
+GROUP_STARTS_AT = 18  # in a rollup's name
+
+_SCRIPT = files(__package__).joinpath("history.lua").read_text()
+
+
+def history_key(address: RedisAddress, name: str) -> str:
+    return address.key("history", name)
+
+
+def history_call(address: RedisAddress, operation: str, *arguments: Any) -> tuple[Any, ...]:
+    return ("EVAL", _SCRIPT, 1, history_key(address, ""), operation, *arguments)
+
+
+def listing_start(team: str, rarity: int, at: float) -> str:
+    """Listings sort by team, rarity and time, which makes a uniform sample a few ranges."""
+    team_id = hashlib.blake2b(team.encode(errors="replace"), digest_size=8).hexdigest()
+    return f"{team_id}{rarity:02}{int(min(max(at, 0), 9e9) * 1000):013}"
+
+
+def listing_of(record: Record) -> str:
+    return listing_start(record.team or "", rarity_of(record.id), record.at) + record.id
+
+
+def period_start(span: int, start: float) -> bytes:
+    return b"%06d%012d" % (span, min(max(start, 0), 9e11))
+
+
+def rollup_name(span: int, start: int, group: Group) -> bytes:
+    return period_start(span, start) + msgspec.json.encode(group)

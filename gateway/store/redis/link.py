@@ -1,0 +1,191 @@
+"""A worker's connection to Redis: calls go in batches, and fail at once while Redis is away."""
+
+import asyncio
+import contextlib
+import logging
+from typing import Any
+
+import redis.asyncio
+from redis import exceptions
+
+from gateway.store.base import StoreError
+from gateway.store.redis.address import RedisAddress
+
+log = logging.getLogger(__name__)
+
+FAILURES = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
+
+_PATIENCE_S = 5.0  # for calls that no request waits for
+_LAST_LOOK_S = 0.02
+_PROBE_INTERVAL_S = 0.25
+_MOST_BATCHES = 8  # on their way at once; more calls than that join the next batch
+
+_Call = tuple[tuple[Any, ...], "asyncio.Future[Any]"]
+
+
+class UnansweredError(StoreError):
+    """The call was sent, and may have been carried out."""
+
+    may_have_worked = True
+
+
+class Link:
+    def __init__(self, address: RedisAddress, timeout_s: float) -> None:
+        self.address = address
+        self.outage: str | None = None  # why Redis is taken to be away
+        self.outages = 0
+        self._timeout_s = timeout_s
+        self._client: Any = None
+        self._is_down = asyncio.Event()
+        self._queued: list[_Call] = []
+        self._batches: set[asyncio.Task[None]] = set()
+        self._is_gathering = False
+
+    async def open(self) -> None:
+        """A gateway starts whether Redis is there or not."""
+        try:
+            async with asyncio.timeout(max(1, self._timeout_s)):
+                await self._connect()
+        except FAILURES as error:
+            self._trip(error)
+
+    async def keep_connected(self) -> None:
+        while True:
+            await self._is_down.wait()
+            try:
+                async with asyncio.timeout(_PATIENCE_S):
+                    await self._connect()
+            except FAILURES as error:
+                self.outage = self._described(error)
+                await asyncio.sleep(_PROBE_INTERVAL_S)
+            else:
+                self.outage = None
+                self._is_down.clear()
+                log.info("%s is back.", self.address)
+                await asyncio.sleep(_PROBE_INTERVAL_S)
+
+    def ask(self, *command: Any) -> "asyncio.Future[Any]":
+        """For what a request waits for. Calls made in one turn of the loop share a round trip."""
+        answer = asyncio.get_running_loop().create_future()
+        answer.add_done_callback(_may_go_unread)
+        if self.outage:
+            answer.set_exception(StoreError(self.outage))
+        else:
+            self._queued.append((command, answer))
+            self._start_batch()
+        return answer
+
+    async def run(self, *commands: tuple[Any, ...]) -> list[Any]:
+        """For bulk work, which has a connection to itself and so holds up no request."""
+        if self.outage:
+            raise StoreError(self.outage)
+        results = await self._exchange(list(commands), _PATIENCE_S)
+        for result in results:
+            if isinstance(result, StoreError):
+                raise result
+        return results
+
+    async def aclose(self) -> None:
+        while self._batches:
+            await asyncio.wait(self._batches)
+        await _discard(self._client)
+
+    def _start_batch(self) -> None:
+        if not self._is_gathering and len(self._batches) < _MOST_BATCHES:
+            self._is_gathering = True
+            self._batches.add(asyncio.create_task(self._send_batch()))
+
+    async def _send_batch(self) -> None:
+        calls, self._queued, self._is_gathering = self._queued, [], False
+        try:
+            results = await self._exchange([command for command, _ in calls], self._timeout_s)
+            for (_, answer), result in zip(calls, results, strict=True):
+                if not answer.done():
+                    is_error = isinstance(result, StoreError)
+                    (answer.set_exception if is_error else answer.set_result)(result)
+        finally:
+            self._batches.discard(asyncio.current_task())
+            if self._queued:
+                self._start_batch()
+
+    async def _exchange(self, commands: list[tuple[Any, ...]], timeout_s: float) -> list[Any]:
+        """Each command's result, or its StoreError."""
+        if self.outage:
+            return [StoreError(self.outage) for _ in commands]
+        client = self._client
+        try:
+            async with asyncio.timeout(None) as deadline:
+                # If it is this process that stalled, the answer is there and needs only reading.
+                loop = asyncio.get_running_loop()
+                timer = loop.call_later(
+                    timeout_s, lambda: deadline.reschedule(loop.time() + _LAST_LOOK_S)
+                )
+                try:
+                    pipeline = client.pipeline(transaction=False)
+                    for command in commands:
+                        pipeline.execute_command(*command)
+                    results = await pipeline.execute(raise_on_error=False)
+                finally:
+                    timer.cancel()
+        except Exception as error:  # whatever the client raises, no request may fail with it
+            results = [error] * len(commands)
+        return [self._failure(r, client) if isinstance(r, Exception) else r for r in results]
+
+    def _failure(self, error: Exception, client: Any) -> StoreError:
+        """A refusal such as "out of memory" is that call's alone. Anything else is an outage."""
+        has_moved = (exceptions.ReadOnlyError, exceptions.ClusterError, exceptions.AskError)
+        if isinstance(error, exceptions.ResponseError) and not isinstance(error, has_moved):
+            return StoreError(self._described(error))
+        if client is self._client:
+            self._trip(error)
+        return UnansweredError(self._described(error))
+
+    def _trip(self, error: Exception) -> None:
+        if self.outage is None:  # once per outage, not once per request
+            self.outage = self._described(error)
+            self.outages += 1
+            self._is_down.set()
+            log.error("Each worker keeps its own limits and records for now. %s", self.outage)
+
+    async def _connect(self) -> None:
+        """With a new client, which asks anew who the master is and forgets dead connections."""
+        client = self.address.client(redis.asyncio, _PATIENCE_S)
+        try:
+            if self.address.mode == "server" and await _is_cluster_node(client):
+                await _discard(client)
+                client = self.address.client(redis.asyncio, _PATIENCE_S, is_cluster=True)
+            await client.ping()  # of a Cluster, every node that holds keys
+            # A replica refuses this write, and a full server does not.
+            await client.delete(self.address.key("probe"))
+        except BaseException:
+            await _discard(client)
+            raise
+        client, self._client = self._client, client
+        await _discard(client)
+
+    def _described(self, error: Exception) -> str:
+        is_silence = isinstance(error, TimeoutError | exceptions.TimeoutError)
+        cause = "it did not answer in time" if is_silence else str(error)[:200].rstrip(".")
+        return f"{self.address}: {cause or type(error).__name__}."
+
+
+async def _is_cluster_node(client: Any) -> bool:
+    try:
+        return bool((await client.info("cluster")).get("cluster_enabled"))
+    except exceptions.NoPermissionError:
+        return False
+
+
+async def _discard(client: Any) -> None:
+    if client is None:
+        return
+    manager = getattr(getattr(client, "connection_pool", None), "sentinel_manager", None)
+    for part in (client, *(manager.sentinels if manager else ())):
+        with contextlib.suppress(*FAILURES):
+            async with asyncio.timeout(1):
+                await part.aclose()
+
+
+def _may_go_unread(answer: "asyncio.Future[Any]") -> None:
+    if not answer.cancelled():
+        answer.exception()

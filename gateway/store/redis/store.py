@@ -1,0 +1,95 @@
+"""The store in Redis."""
+
+import itertools
+import time
+from collections.abc import Mapping
+from typing import Any, cast
+
+from gateway.store.base import Entry, Kind
+from gateway.store.redis import layout
+from gateway.store.redis.history import RedisHistory
+from gateway.store.redis.link import Link
+from gateway.store.rollup import expiry_by_span
+
+_RECORDS_PER_SCRIPT = 200
+_KEYS_AT_ONCE = 5000
+
+# Each entry's position is the bytes put before and with it, so the oldest go without a sum.
+_PUT_WITHIN_ROOM = """
+local base, name, size, room = KEYS[1], ARGV[1], ARGV[4], ARGV[5]
+redis.call('SET', base .. 'entry:' .. name, ARGV[2], 'PX', ARGV[3])
+local position = redis.call('INCRBY', base .. 'position', size)
+redis.call('ZADD', base .. 'order', position, name)
+local oldest = redis.call('ZRANGEBYSCORE', base .. 'order', 0, position - room)
+for _, old in ipairs(oldest) do redis.call('DEL', base .. 'entry:' .. old) end
+redis.call('ZREMRANGEBYSCORE', base .. 'order', 0, position - room)
+"""
+_KEYS_ADDED = """
+local cursor = tonumber(ARGV[1])
+if cursor > tonumber(redis.call('GET', KEYS[1] .. 'position') or 0) then cursor = 0 end
+return redis.call(
+  'ZRANGEBYSCORE', KEYS[1] .. 'order', cursor + 1, '+inf', 'WITHSCORES', 'LIMIT', 0, ARGV[2])
+"""
+
+
+class RedisStore:
+    def __init__(self, link: Link) -> None:
+        self.history = RedisHistory(link.address)
+        self._link = link
+        self._address = link.address
+
+    @property
+    def outage(self) -> str | None:
+        return self._link.outage
+
+    async def add_records(self, encoded: Mapping[str, bytes]) -> None:
+        pairs = iter(encoded.items())
+        while some := list(itertools.islice(pairs, _RECORDS_PER_SCRIPT)):
+            await self._script("add", *itertools.chain.from_iterable(some))
+
+    async def record(self, request_id: str) -> bytes | None:
+        key = layout.history_key(self._address, "records")
+        found = await self._link.ask("HGET", key, request_id.encode(errors="replace"))
+        return cast("bytes | None", found)
+
+    async def claim_roll_up(self, at_least: int) -> bool:
+        return bool(await self._script("claim", at_least))
+
+    async def put_entries(self, entries: list[Entry]) -> None:
+        await self._link.run(*map(self._putting, entries))
+
+    async def entry(self, kind: Kind, key: str) -> bytes | None:
+        return cast("bytes | None", await self._link.ask("GET", self._key(kind, key)))
+
+    async def keys_added(self, kind: Kind, cursor: int) -> tuple[list[str], int]:
+        base = self._address.key(kind.name)
+        (found,) = await self._link.run(("EVAL", _KEYS_ADDED, 1, base, cursor, _KEYS_AT_ONCE))
+        return [key.decode() for key in found[::2]], int(float(found[-1])) if found else cursor
+
+    async def prune(self, records_before: float, max_records: int) -> bool:
+        ranges = [
+            edge
+            for span, before in expiry_by_span(records_before, time.time()).items()
+            for edge in (
+                b"[" + layout.period_start(span, 0),
+                b"(" + layout.period_start(span, before),
+            )
+        ]
+        limits = (records_before, max_records, layout.ID_STARTS_AT)
+        return bool(await self._script("prune", *limits, *ranges))
+
+    async def _script(self, operation: str, *arguments: Any) -> Any:
+        (result,) = await self._link.run(layout.history_call(self._address, operation, *arguments))
+        return result
+
+    def _key(self, kind: Kind, key: str) -> str:
+        if kind.room:
+            return self._address.key(kind.name, f"entry:{key}")
+        return f"{self._address.prefix}{kind.name}:{key}"  # spread over a Cluster
+
+    def _putting(self, entry: Entry) -> tuple[Any, ...]:
+        kind, ttl_ms = entry.kind, max(1, int((entry.expires_at - time.time()) * 1000))
+        if not kind.room:
+            return ("SET", self._key(kind, entry.key), entry.value, "PX", ttl_ms)
+        arguments = (entry.key, entry.value, ttl_ms, entry.size, kind.room)
+        return ("EVAL", _PUT_WITHIN_ROOM, 1, self._address.key(kind.name), *arguments)

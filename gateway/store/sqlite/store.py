@@ -1,0 +1,103 @@
+"""The store in one SQLite file, which workers and the command line share."""
+
+import sqlite3
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from gateway.store.base import Entry, Kind
+from gateway.store.rollup import expiry_by_span
+from gateway.store.sqlite.file import connect
+from gateway.store.sqlite.history import SqliteHistory
+from gateway.store.sqlite.thread import SqliteThread
+
+FILE_NAME = "gateway.sqlite3"
+_BATCH = 5000
+_LAST_POSITION = "(SELECT max(position) FROM entries WHERE kind = ?1)"
+
+
+class SqliteStore:
+    outage = None
+
+    def __init__(self, data_dir: Path) -> None:
+        self.path = data_dir / FILE_NAME
+        self.history = SqliteHistory(self.path)
+        # A request may wait for a read, which must not queue behind a write.
+        self._writer = SqliteThread(self.path, connect)
+        self._reader = SqliteThread(self.path, connect)
+
+    async def add_records(self, encoded: Mapping[str, bytes]) -> None:
+        # One statement takes the batch apart inside SQLite, so this thread does not compete with
+        # the event loop for the interpreter once per row.
+        sql = (
+            "INSERT OR IGNORE INTO records (id, at, team, body) SELECT json_extract(value, '$.id'),"
+            " json_extract(value, '$.at'), coalesce(json_extract(value, '$.team'), ''), value"
+            " FROM json_each(?)"
+        )
+        batch = (b"[%b]" % b",".join(encoded.values())).decode()
+        await self._writer.run(lambda db: db.execute(sql, [batch]))
+
+    async def record(self, request_id: str) -> bytes | None:
+        return await self._one("SELECT CAST(body AS BLOB) FROM records WHERE id = ?", request_id)
+
+    async def claim_roll_up(self, at_least: int) -> bool:
+        sql = "SELECT coalesce((SELECT max(seq) FROM records), 0) - seq >= ? FROM rolled_up"
+        return bool(await self._one(sql, at_least))
+
+    async def put_entries(self, entries: list[Entry]) -> None:
+        await self._writer.run(lambda db: _put(db, entries))
+
+    async def entry(self, kind: Kind, key: str) -> bytes | None:
+        sql = "SELECT value FROM entries WHERE kind = ? AND key = ? AND expires_at > ?"
+        return await self._one(sql, kind.name, key, time.time())
+
+    async def keys_added(self, kind: Kind, cursor: int) -> tuple[list[str], int]:
+        sql = "SELECT key, seq FROM entries WHERE kind = ? AND seq > ? ORDER BY seq LIMIT ?"
+        values = (kind.name, cursor, _BATCH)
+        rows = await self._reader.run(lambda db: db.execute(sql, values).fetchall())
+        return [key for key, _ in rows], rows[-1][1] if rows else cursor
+
+    async def prune(self, records_before: float, max_records: int) -> bool:
+        now = time.time()
+        doomed = (
+            ("records", "at < ?", records_before),
+            ("records", "rowid <= (SELECT max(rowid) FROM records) - ?", max_records),
+            ("entries", "expires_at < ?", now),
+            *(
+                ("rollups", f"span = {span} AND start < ?", before)
+                for span, before in expiry_by_span(records_before, now).items()
+            ),
+        )
+
+        def delete(db: sqlite3.Connection) -> bool:
+            counts = [
+                db.execute(
+                    f"DELETE FROM {table} WHERE rowid IN"
+                    f" (SELECT rowid FROM {table} WHERE {condition} LIMIT {_BATCH})",
+                    [bound],
+                ).rowcount
+                for table, condition, bound in doomed
+            ]
+            return _BATCH in counts
+
+        return await self._writer.run(delete)
+
+    async def aclose(self) -> None:
+        await self._reader.close()
+        await self._writer.close()
+
+    async def _one(self, sql: str, *arguments: object) -> bytes | None:
+        row = await self._reader.run(lambda db: db.execute(sql, arguments).fetchone())
+        return row[0] if row else None
+
+
+def _put(db: sqlite3.Connection, entries: list[Entry]) -> None:
+    db.executemany(
+        "INSERT OR REPLACE INTO entries (kind, key, value, expires_at, position)"
+        f" VALUES (?1, ?2, ?3, ?4, coalesce({_LAST_POSITION}, 0) + ?5)",
+        [(e.kind.name, e.key, e.value, e.expires_at, e.size) for e in entries],
+    )
+    db.executemany(
+        f"DELETE FROM entries WHERE kind = ?1 AND position <= {_LAST_POSITION} - ?2",
+        {entry.kind for entry in entries if entry.kind.room},
+    )

@@ -1,0 +1,267 @@
+"""One HTTP/1.1 connection to a backend, and the response that is arriving on it.
+
+llhttp does the parsing. The rest is written here because a general client, aiohttp, took a quarter
+of the gateway's CPU for features that a proxy turns off.
+"""
+
+import asyncio
+import zlib
+from collections.abc import Callable
+from typing import Any, cast
+
+import httptools
+
+from gateway.errors import NO_RETRY, GatewayError
+from gateway.timing.timeline import now
+
+_MOST_UNREAD = 128 * 1024  # what a slow reader can make the gateway hold, beside one read
+_MOST_FRAMING = 256 * 1024  # bytes without any of the body: headers, trailers, chunk extensions
+_JOINED_UP_TO = 16 * 1024  # a longer body is not worth copying to save a system call
+_INFLATED_AT_ONCE = 1024 * 1024
+_COMPRESSED = (b"gzip", b"x-gzip", b"deflate")
+
+
+class NetworkError(Exception):
+    """`problem` completes a sentence about whoever was called."""
+
+    def __init__(self, code: str, problem: str) -> None:
+        super().__init__(problem)
+        self.code = code
+
+    def about(self, who: str) -> GatewayError:
+        if self.code.endswith("_timeout"):
+            return GatewayError(504, self.code, f"{who} {self}.", headers=NO_RETRY)
+        return GatewayError(502, self.code, f"{who} {self}.")
+
+
+def _broken() -> NetworkError:
+    return NetworkError(
+        "backend_disconnected", "broke the connection before its reply was complete"
+    )
+
+
+def _garbled(problem: str) -> NetworkError:
+    return NetworkError("unreadable_reply", f"sent a reply that {problem}")
+
+
+def reply_too_large(max_size: int) -> GatewayError:
+    message = f"The backend's reply is larger than {max_size} bytes."
+    return GatewayError(502, "reply_too_large", f"{message} The limit is GATEWAY_MAX_REPLY_SIZE.")
+
+
+class Response:
+    """Whoever asked for it closes it."""
+
+    __slots__ = (
+        "_inflater",
+        "_unread",
+        "_unread_size",
+        "_waiter",
+        "connection",
+        "failure",
+        "headers",
+        "status",
+    )
+
+    def __init__(self, connection: "Connection") -> None:
+        self.connection: Connection | None = connection  # until all of the body has come
+        self.status = 0
+        self.headers: dict[bytes, bytes] = {}  # by lower-case name
+        self.failure: NetworkError | None = None
+        self._unread: list[bytes] = []
+        self._unread_size = 0
+        self._waiter: asyncio.Future[None] | None = None
+        self._inflater: Any = None
+
+    async def begun(self) -> None:
+        """Wait for the status and headers."""
+        while not self.status:
+            if self.connection is None:
+                raise self.failure or _broken()
+            self._waiter = self.connection.loop.create_future()
+            await self._waiter
+        if self.headers.get(b"content-encoding", b"").lower() in _COMPRESSED:
+            self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+
+    async def read(self) -> bytes:
+        """Whatever has arrived, or nothing at the end. What preceded a failure comes first."""
+        while True:
+            if unread := self._unread:
+                data = b"".join(unread)
+                unread.clear()
+                if self._inflater:
+                    data = self._inflated(data)
+                if not unread:
+                    if self._unread_size > _MOST_UNREAD and self.connection:
+                        self.connection.resume()
+                    self._unread_size = 0
+                if data:
+                    return data
+            elif self.connection:
+                self._waiter = self.connection.loop.create_future()
+                await self._waiter
+            elif self.failure:
+                raise self.failure
+            else:
+                return b""
+
+    async def read_whole(self, max_size: int) -> bytes:
+        parts, size = [], 0
+        while part := await self.read():
+            size += len(part)
+            if size > max_size:
+                raise reply_too_large(max_size)
+            parts.append(part)
+        return b"".join(parts)
+
+    def close(self) -> None:
+        """Hang up on an unfinished reply, which is what makes a backend stop generating."""
+        if self.connection:
+            self.connection.close()
+
+    def received(self, data: bytes) -> bool:
+        """Take some of the body, and say whether the reader is keeping up."""
+        self._unread.append(data)
+        self._unread_size += len(data)
+        return self._unread_size <= _MOST_UNREAD
+
+    def wake(self) -> None:
+        if waiter := self._waiter:
+            self._waiter = None
+            if not waiter.done():
+                waiter.set_result(None)
+
+    def _inflated(self, data: bytes) -> bytes:
+        try:
+            plain: bytes = self._inflater.decompress(data, _INFLATED_AT_ONCE)
+        except zlib.error:
+            raise _garbled("is not compressed as it says") from None
+        if rest := self._inflater.unconsumed_tail:
+            self._unread.append(rest)
+        return plain
+
+
+class Connection(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.active_at = now()
+        self.is_closed = False
+        self.is_paused = False
+        self.may_be_reused = True
+        self.response: Response | None = None
+        self._on_reusable: Callable[[Connection], None] | None = None
+        self._pieces: list[bytes] = []
+        self.on_body = self._pieces.append  # once per token, so it is no Python function
+        self._parser: Any = httptools.HttpResponseParser(self)
+        self._framing = 0
+        self._is_complete = False
+
+    def send(
+        self, head: bytes, body: bytes | None, on_reusable: Callable[["Connection"], None] | None
+    ) -> Response:
+        """With no `on_reusable`, the connection is closed after this response."""
+        if body and len(body) > _JOINED_UP_TO:
+            self.transport.writelines((head, body))
+        else:
+            self.transport.write(head + body if body else head)
+        self.response = Response(self)
+        self.active_at, self._on_reusable = now(), on_reusable
+        self._framing, self._is_complete = 0, False
+        return self.response
+
+    def resume(self) -> None:
+        if self.is_paused:
+            self.is_paused, self.active_at = False, now()
+            self.transport.resume_reading()
+
+    def close(self, failure: NetworkError | None = None) -> None:
+        if not self.is_closed:
+            self.is_closed = True
+            self.transport.abort()
+        if self.response:
+            self.response.failure = failure or _broken()
+            self._let_go(self.response)
+
+    # The transport's side
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast("asyncio.Transport", transport)
+        self.transport.set_write_buffer_limits(0)  # or uvloop holds a write until the loop turns
+
+    def data_received(self, data: bytes) -> None:
+        response, failure = self.response, None
+        if response is None:  # such as a 408 on a connection that has idled
+            self.close()
+            return
+        self.active_at = now()
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            failure, self.may_be_reused = _garbled("is not valid HTTP"), False
+        if pieces := self._pieces:
+            self._framing = 0
+            if not (response.received(b"".join(pieces)) or self._is_complete):
+                self.is_paused = True
+                self.transport.pause_reading()
+            pieces.clear()
+        else:
+            self._framing += len(data)
+            if self._framing > _MOST_FRAMING:
+                failure = _garbled("has endless headers")
+        if self._is_complete:
+            self._let_go(response)
+            # An answer that came before the request was all sent leaves the two out of step.
+            is_in_step = self.may_be_reused and not self.transport.get_write_buffer_size()
+            if is_in_step and self._on_reusable:
+                self._on_reusable(self)
+            else:
+                self.close()
+        elif failure:
+            self.close(failure)
+        else:
+            response.wake()
+
+    def eof_received(self) -> None:
+        response = self.response
+        if response and response.status and _ends_with_its_connection(response):
+            self._let_go(response)
+        self.close()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.is_closed = True
+        if exc is None:
+            self.eof_received()
+        self.close()
+        self._parser = None  # it refers back here
+
+    # The parser's side
+
+    def on_message_begin(self) -> None:
+        if self._is_complete:
+            raise ValueError("a second response to one request")
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self.response and not self.response.status:  # later ones are trailers
+            self.response.headers[name.lower()] = value.rstrip()
+
+    def on_headers_complete(self) -> None:
+        assert self.response
+        if (status := self._parser.get_status_code()) >= 200:
+            self.response.status = status
+        else:
+            self.response.headers.clear()
+
+    def on_message_complete(self) -> None:
+        if self.response and self.response.status:
+            self._is_complete = True
+            self.may_be_reused = self.may_be_reused and self._parser.should_keep_alive()
+
+    def _let_go(self, response: Response) -> None:
+        self.response = response.connection = None
+        response.wake()
+
+
+def _ends_with_its_connection(response: Response) -> bool:
+    return response.headers.keys().isdisjoint((b"content-length", b"transfer-encoding"))

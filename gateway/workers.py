@@ -1,0 +1,73 @@
+"""The memory that one gateway's worker processes share. It needs neither Redis nor a disk."""
+
+import contextlib
+import mmap
+import os
+import struct
+import tempfile
+from collections.abc import Iterator
+from functools import cached_property
+from multiprocessing import reduction
+from typing import Any
+
+TABLE_SIZE = 64 * 1024 * 1024  # only the pages in use take memory
+_NOTICE_SIZE = 8 * 1024 * 1024
+_LENGTH = struct.Struct("I")
+
+
+class Seat:
+    """One worker's access: a table that all of them edit, and a notice from each.
+
+    A worker that replaces a dead one gets its seat, and so finds what that one left.
+    """
+
+    def __init__(self, descriptor: int, number: int, count: int) -> None:
+        self.number = number
+        self.count = count
+        self._descriptor = descriptor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _inherited, (reduction.DupFd(self._descriptor), self.number, self.count)
+
+    @cached_property
+    def table(self) -> mmap.mmap:
+        return mmap.mmap(self._descriptor, TABLE_SIZE)
+
+    @contextlib.contextmanager
+    def lock(self, part: int = 0) -> Iterator[None]:
+        """The system lets go of it if the worker is killed, unlike a semaphore."""
+        import fcntl  # which Windows lacks
+
+        fcntl.lockf(self._descriptor, fcntl.LOCK_EX, 1, part)
+        try:
+            yield
+        finally:
+            fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, part)
+
+    def post(self, notice: bytes) -> None:
+        if len(notice) <= _NOTICE_SIZE - _LENGTH.size:
+            with self.lock(part=1 + self.number):
+                os.pwrite(self._descriptor, _LENGTH.pack(len(notice)) + notice, _at(self.number))
+
+    def notice(self, number: int) -> bytes:
+        with self.lock(part=1 + number):
+            (length,) = _LENGTH.unpack(os.pread(self._descriptor, _LENGTH.size, _at(number)))
+            return os.pread(self._descriptor, length, _at(number) + _LENGTH.size)
+
+
+def seats_for(count: int) -> list[Seat]:
+    if hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("gateway-workers")
+    else:
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+    os.ftruncate(descriptor, _at(count))
+    return [Seat(descriptor, number, count) for number in range(count)]
+
+
+def _at(number: int) -> int:
+    return TABLE_SIZE + number * _NOTICE_SIZE
+
+
+def _inherited(descriptor: Any, number: int, count: int) -> Seat:
+    return Seat(descriptor.detach(), number, count)

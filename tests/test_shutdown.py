@@ -1,0 +1,100 @@
+"""SIGTERM, on real processes."""
+
+import signal
+import threading
+import time
+
+import psutil
+import pytest
+
+from gateway.reports.summary import build_report
+from gateway.settings import Settings
+from gateway.store.choice import history_of
+from tests.support import events
+from tests.support.gateway import eventually
+from tests.support.policies import policy_text
+from tests.support.process import environment_of, gateway_process
+
+BEGINNING = (events.ROLE, events.delta(content="x"))
+
+
+@pytest.fixture
+def start(store, backend, tmp_path, cleanup):
+    def start(*options, **settings):
+        (policy := tmp_path / "policy.yaml").write_text(policy_text(backend.url))
+        env, arguments = environment_of(store | settings), ("serve", "--policy", policy, *options)
+        return cleanup.enter_context(gateway_process(*arguments, data_dir=tmp_path, env=env))
+
+    return start
+
+
+def recorded(store):
+    (team,) = build_report(history_of(Settings(**store)), 3600, None)["teams"]
+    return team["requests"], team["errors"]
+
+
+@pytest.mark.both_stores
+@pytest.mark.parametrize("workers", [1, 2])
+def test_readiness_fails_streams_finish_and_records_are_flushed(start, store, backend, workers):
+    backend.will_stream(*BEGINNING, go := threading.Event(), *events.ending())
+    gateway = start("--workers", workers)
+    with gateway.stream() as stream:
+        gateway.process.terminate()
+        eventually(lambda: gateway.get("/readyz").status_code == 503)
+        time.sleep(0.3)
+        late = gateway.chat()  # from a load balancer that has not noticed yet
+        assert (late.status_code, late.headers["connection"]) == (200, "close")
+        assert gateway.get("/healthz").is_success
+        go.set()
+        assert stream.read().endswith(b"data: [DONE]\n\n")
+    assert gateway.process.wait(20) == 0
+    assert recorded(store) == (2, 0)
+
+
+@pytest.mark.parametrize("how", ["the grace period", "a second Ctrl-C"])
+def test_a_stream_that_outlasts_the_wait_ends_in_an_error(start, store, backend, how):
+    backend.will_stream(*BEGINNING, 60)
+    gateway = start(grace_period="300ms" if how == "the grace period" else "60s")
+    with gateway.stream() as stream:
+        gateway.process.send_signal(signal.SIGINT)
+        if how == "a second Ctrl-C":
+            eventually(lambda: gateway.get("/readyz").status_code == 503)
+            gateway.process.send_signal(signal.SIGINT)
+        assert events.payloads(stream.read().decode())[-1]["error"]["code"] == "shutting_down"
+    assert gateway.process.wait(20) == 0
+    assert recorded(store) == (1, 1)
+
+
+def test_an_idle_gateway_serves_through_its_drain_delay(start):
+    gateway = start(drain_delay="3s")
+    gateway.process.terminate()
+    eventually(lambda: gateway.get("/readyz").json()["status"] == "draining")
+    time.sleep(0.5)
+    assert gateway.chat().is_success
+    assert gateway.process.wait(20) == 0
+
+
+def test_a_job_that_cannot_be_repeated_is_waited_for(start, backend):
+    backend.will_stream(go := threading.Event(), *events.chat_stream("Done"))
+    gateway = start()
+    job = gateway.chat(headers={"prefer": "respond-async"}, store=True).headers["location"]
+    eventually(lambda: backend.received)
+    gateway.process.terminate()
+    time.sleep(0.5)
+    go.set()
+    assert gateway.process.wait(20) == 0
+    assert start().get(job).json()["status"] == "completed"
+
+
+def test_workers_do_not_outlive_a_killed_supervisor(start):
+    gateway = start("--workers", 2)
+    workers = psutil.Process(gateway.process.pid).children()
+    gateway.process.kill()
+
+    def is_gone(worker):
+        try:
+            return worker.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    eventually(lambda: all(map(is_gone, workers)), timeout=30)
