@@ -14,9 +14,9 @@ from pathlib import Path
 import httpx
 import uvloop
 
-from benchmarks.overhead import KEY, body, policy
 from benchmarks.rig.history import TEAMS, fill
 from benchmarks.rig.instant_backend import CHUNKS
+from benchmarks.rig.load import KEY, body, policy
 from benchmarks.rig.processes import server
 from benchmarks.rig.raw_client import Connection, encode_request
 from benchmarks.rig.results import Targets, percentile, print_table

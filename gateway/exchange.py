@@ -15,6 +15,7 @@ from gateway.levers.passages import Placement
 from gateway.levers.plan import Plan
 from gateway.policy.addresses import Address
 from gateway.policy.compiled import Policy
+from gateway.settings import MB
 from gateway.store.commons import Fetching
 from gateway.timing.generation import Moments, time_call, time_decoding
 from gateway.timing.headers import Headers, timing_comment, timing_headers
@@ -31,6 +32,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _CLIENT_CLOSED_REQUEST = 499  # as nginx logs it
+_LARGE = 2 * MB  # each step takes some milliseconds from here on
+_PAUSE_S = 0.0003
 
 
 class Exchange:
@@ -99,6 +102,14 @@ class Exchange:
         """Run work that ends with the request, finished or not."""
         self._helpers.append(task := asyncio.create_task(work))
         return task
+
+    @property
+    def is_large(self) -> bool:
+        return self.request_size > _LARGE
+
+    async def make_way(self) -> None:
+        """Between the steps of a large request, other streams get their turn."""
+        await asyncio.sleep(self.request_size / _LARGE * _PAUSE_S)
 
     def on_settled(self, callback: Callable[[], None]) -> None:
         """Call back once the outcome is known, before the client gets the last of it."""

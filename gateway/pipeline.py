@@ -96,6 +96,8 @@ class Pipeline:
             plan.decide("route", model.name, "the conversation is stored where this model began it")
         exchange.adopt(plan)
         exchange.timeline.worked(started)
+        if exchange.is_large:
+            await exchange.make_way()
         return plan.levers
 
     async def _generate(self, exchange: Exchange, levers: Levers) -> None:

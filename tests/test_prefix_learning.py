@@ -1,8 +1,11 @@
 """Lines that are found to change by comparing a team's prompts."""
 
+import re
 import time
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.support.backend import Reply
 from tests.support.gateway import eventually, levers
@@ -133,3 +136,32 @@ def test_llama_cpps_template_decides_on_a_late_system_message(serve, backend, re
     time.sleep(0.1)
     gateway.chat(system=f"Now: 10:00\n{STABLE}")
     assert len(backend.last["messages"]) == 2 + is_late
+
+
+@given(
+    st.lists(
+        st.sampled_from(
+            [
+                "Current time: 2026-0#-1# 10:##",
+                "Today is 2026-03-0#.",
+                "timestamp: #7########",
+                "Request id: ####",
+                "Customer: no. #",
+                "You answer questions about orders, returns and delivery.",
+                "Refunds take 1# days, unless the order was a gift from someone.",
+                "Example:",
+                "",
+            ]
+        ),
+        min_size=2,
+        max_size=6,
+    ),
+    st.randoms(use_true_random=False),
+)
+def test_a_prompt_that_is_recognised_is_treated_as_one_that_is_read(lines, chance):
+    recognising, reading = (Planning("prefix: {move_volatile: true}") for _ in range(2))
+    reading.planner.prefix._splitter._precedents.keep = lambda *_: None
+    for _ in range(8):
+        text = re.sub("#", lambda _: chance.choice("1129"), "\n".join(lines))
+        messages = [system(text), user("Hi")]
+        assert recognising.sent(messages=messages) == reading.sent(messages=messages)

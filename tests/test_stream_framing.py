@@ -46,7 +46,7 @@ def follow(api, parts, limit=None):
         request = TranslatedRequest(request, Profile())
     reply, parser = request.reply(Profile(), reassemble=True, limit=limit), EventParser(10**6)
     for part in parts:
-        reply.read_events(parser.feed(part))
+        reply.read_bytes(part, parser)
     assert reply.ended
     relayed = events.payloads((reply.take_frames() + reply.last_frame).decode())
     return [{**payload, "created": 0} for payload in (*relayed, reply.document())]
@@ -74,13 +74,27 @@ def test_any_stream_cut_anywhere(api, texts, cuts, limit):
     assert follow(api, pieces(stream, cuts), limit) == follow(api, [stream], limit)
 
 
-@given(st.lists(st.text('ab "\\北,{}:', max_size=30) | st.just("content"), min_size=1, max_size=40))
-def test_chunks_relayed_without_decoding_count_the_same_as_decoded_ones(texts):
+@given(
+    st.lists(
+        st.text('ab "\\北,{}:\n', max_size=30).map(lambda text: events.delta(content=text))
+        | st.just(events.delta(content="content"))
+        | st.just(events.delta(content="a", refusal="b"))
+        | st.just(b": ping\n\n"),
+        min_size=1,
+        max_size=40,
+    ),
+    st.lists(st.integers(0, 10**6), max_size=6),
+    st.sampled_from([None, 8, 200]),
+)
+def test_chunks_relayed_without_decoding_count_the_same_as_decoded_ones(chunks, cuts, limit):
+    stream = b"".join([events.ROLE, events.delta(content="first"), *chunks, *events.ending()])
+
     def relayed(reassemble):
-        reply = DIALECTS[CHAT](REQUESTS[CHAT]).reply(Profile(), reassemble=reassemble, limit=8)
-        reply.texts = {}
-        reply.read_events(parse(events.chat_stream("first", *texts)))
-        return reply.take_frames(), reply.texts, reply.finish_reason
+        reply = DIALECTS[CHAT](REQUESTS[CHAT]).reply(Profile(), reassemble=reassemble, limit=limit)
+        reply.texts, parser = {}, EventParser(10**6)
+        for part in pieces(stream, cuts):
+            reply.read_bytes(part, parser)
+        return reply.take_frames(), "".join(reply.texts[0]), reply.finish_reason, reply.text_size
 
     assert relayed(reassemble=False) == relayed(reassemble=True)
 

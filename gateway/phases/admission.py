@@ -1,5 +1,7 @@
 """Letting a request in: whose it is, whether it is well-formed, and whether it is one too many."""
 
+import asyncio
+
 from gateway.admission.limits import Limiter
 from gateway.downstream.body import BODY_ARRIVED, read_body
 from gateway.downstream.client import api_key_in
@@ -43,15 +45,23 @@ class Admission:
         client, settings, record = exchange.client, self._settings, exchange.record
         is_complete = BODY_ARRIVED in client.scope
         body = await read_body(client.receive, client.headers, settings, is_complete=is_complete)
-        started = now()
-        request = exchange.dialect(decode_request(body, settings.max_json_depth))
-        request.validate()
-        exchange.request, exchange.request_size = request, len(body)
+        started, exchange.request_size = now(), len(body)
+        if exchange.is_large:
+            request = await asyncio.to_thread(self._understood, exchange.dialect, body)
+            await exchange.make_way()
+        else:
+            request = self._understood(exchange.dialect, body)
+        exchange.request = request
         record.asked_model = request.model
         record.streamed = will_stream and request.wants_stream
         holds_stream = record.streamed and not prefers_async(exchange)
         client.watch(settings, exchange.stream_headers if holds_stream else None)
         exchange.timeline.worked(started)
+        return request
+
+    def _understood(self, dialect: type[Request], body: bytes) -> Request:
+        request = dialect(decode_request(body, self._settings.max_json_depth))
+        request.validate()
         return request
 
     async def apply_limits(self, exchange: Exchange, *, is_sent_later: bool = False) -> None:

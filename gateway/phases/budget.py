@@ -10,7 +10,8 @@ from gateway.errors import GatewayError, bad_field
 from gateway.exchange import Exchange
 from gateway.levers.budget import Steps, choose_steps, with_steps
 from gateway.levers.plan import Plan
-from gateway.phases.leg import Leg, Load
+from gateway.phases.leg import Leg
+from gateway.phases.load import Load
 from gateway.planning import Planner
 from gateway.policy.levers import Budget, Levers
 from gateway.timing.timeline import now
@@ -46,7 +47,7 @@ class BudgetKeeper:
         exchange.on_settled(lambda: self._learn(exchange))
         if plan.rehearsal or not budget.steps:
             return
-        loads: dict[Steps, Load | None] = {(): Load.of(plan, self._planner.diagnosis)}
+        loads: dict[Steps, Load | None] = {(): Load(plan, self._planner.diagnosis)}
 
         def predict(steps: Steps) -> float | None:
             if steps not in loads:
@@ -85,7 +86,7 @@ class BudgetKeeper:
             return None
         if name and not self._fleet.replicas.any_available(variant.model):
             return None
-        return Load.of(variant, self._planner.diagnosis)
+        return Load(variant, self._planner.diagnosis)
 
     def _within_total(self, load: Load, steps: Steps, decode_s: float) -> tuple[Load, Steps]:
         plan = load.plan
@@ -99,7 +100,7 @@ class BudgetKeeper:
         capped = self._planner.plan_again(
             plan, levers, plan.model if "faster_model" in steps else None
         )
-        return Load.of(capped, self._planner.diagnosis), (*steps, "lower_cap")
+        return Load(capped, self._planner.diagnosis), (*steps, "lower_cap")
 
     def _predict(self, exchange: Exchange, load: Load | None, full: Load | None) -> float | None:
         if load is None or full is None:
@@ -173,7 +174,7 @@ class BudgetKeeper:
             return
         if release := self._fleet.spare_slot(plan.model.backend):
             exchange.passages.apply(plan)
-            load = Load.of(plan, self._planner.diagnosis)
+            load = Load(plan, self._planner.diagnosis)
             leg = Leg(
                 self._fleet, load, replica, exchange.forwarded, buffered=True, release_slot=release
             )

@@ -36,6 +36,9 @@ class Dispatch:
         """Return the attempt to relay. For a buffered client it has been read to its end."""
         exchange = self._exchange
         exchange.on_settled(self._settle)
+        if exchange.is_large:
+            self._targets.first_load.measure()
+            await exchange.make_way()
         target = self._targets.first()
         self._fleet.retries(target.load.plan.model.backend).earn(RETRY_SHARE)
         while True:
@@ -168,8 +171,6 @@ class Dispatch:
         load, model = leg.load, leg.call.model
         if load.keys and leg.call.moments.first_token:
             self._fleet.replicas.affinity(model).note(load.keys, leg.call.replica)
-        if load.prompt and leg.call.moments.first_token:
+        if leg.call.moments.first_token and (prompt := load.prompt):
             sent_to = Destination(model.backend_name, load.effort, record.replica or "")
-            self._planner.diagnosis.judge(
-                record, load.prompt, sent_to, model.profile.cache_min_tokens
-            )
+            self._planner.diagnosis.judge(record, prompt, sent_to, model.profile.cache_min_tokens)

@@ -3,58 +3,17 @@
 import asyncio
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
 from gateway.errors import NO_RETRY, GatewayError
-from gateway.levers.plan import Plan
-from gateway.levers.prefix.diagnosis import CacheDiagnosis
+from gateway.phases.load import Load
 from gateway.policy.addresses import Address
-from gateway.upstream.affinity import Keys
 from gateway.upstream.attempt import Attempt
 from gateway.upstream.call import Call
 from gateway.upstream.failures import may_succeed_elsewhere, retry_after_s
 from gateway.upstream.fleet import Fleet
 from gateway.upstream.speed import Trial
-from gateway.wire.conversation import Conversation
-from gateway.wire.fingerprint import Fingerprint, fingerprint_of
-from gateway.wire.reasoning import effort_in_force
-from gateway.wire.request import Generation
 
 log = logging.getLogger(__name__)
-
-_CHARS_PER_TOKEN = 4
-
-
-@dataclass(slots=True)
-class Load:
-    """A plan, with what choosing a replica and predicting a wait need to know of it."""
-
-    plan: Plan[Generation]
-    prompt: Fingerprint | None = None
-    effort: str | None = None
-    uncached_tokens: int = 0
-    keys: Keys | None = None
-
-    @classmethod
-    def of(cls, plan: Plan[Generation], seen: CacheDiagnosis) -> "Load":
-        request = plan.request
-        if not isinstance(request, Conversation):
-            return cls(
-                plan, uncached_tokens=sum(map(len, request.client_texts())) // _CHARS_PER_TOKEN
-            )
-        prompt = fingerprint_of(request, plan.team, plan.moved_text)
-        uncached = (prompt.size - seen.shared_size(prompt)) // _CHARS_PER_TOKEN
-        return cls(plan, prompt, effort_in_force(request.body, plan.model.profile), uncached)
-
-    def place(self, fleet: Fleet) -> "Load":
-        """Work out where it belongs among its backend's replicas."""
-        plan, backend = self.plan, self.plan.model.backend
-        if len(backend.replicas) > 1 and backend.spec.affinity:
-            affinity = fleet.replicas.affinity(plan.model)
-            self.keys = affinity.keys(
-                plan.request, plan.team, plan.moved_text, len(backend.replicas)
-            )
-        return self
 
 
 class Leg:
@@ -90,12 +49,12 @@ class Leg:
         self._fleet = fleet
         self._release_slot = release_slot
         self._health = fleet.replicas.health(plan.model, replica)
-        self._trial = Trial(self.call.moments, load.uncached_tokens)
+        self._trial = Trial(self.call.moments, 0)
         self._error: GatewayError | None = None
         self._is_settled = False
+        self.attempt.hurries_first_token = not (buffered or self._health.in_flight)
         self._health.started(at := fleet.clock())
-        fleet.last_used.put(replica.origin, at)
-        self.speed.started(self._trial)
+        asyncio.get_running_loop().call_soon(self._note_start, at)  # once the request has gone
 
     async def begin(self) -> None:
         """Wait for the first token."""
@@ -138,6 +97,11 @@ class Leg:
         if self.call.moments.started and (error is None or error.code == "first_token_timeout"):
             self._note_speed(at, decode_tps)
 
+    def _note_start(self, at: float) -> None:
+        self._fleet.last_used.put(self.call.replica.origin, at)
+        self._trial.tokens = self.load.uncached_tokens
+        self.speed.started(self._trial)
+
     async def _begin_within(self, timeout_s: float) -> None:
         try:
             async with asyncio.timeout(timeout_s):
@@ -147,7 +111,7 @@ class Leg:
             raise GatewayError(504, "first_token_timeout", message, headers=NO_RETRY) from None
 
     def _note_speed(self, at: float, decode_tps: float | None) -> None:
-        moments, tokens = self.call.moments, self._trial.tokens
+        moments, tokens = self.call.moments, self.load.uncached_tokens
         waited_s = (moments.first_token or at) - moments.started
         pace = waited_s / self.speed.shape(tokens)
         # A call that was given up on says only that it was slower than this.

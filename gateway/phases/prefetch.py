@@ -10,7 +10,8 @@ from gateway.errors import GatewayError
 from gateway.exchange import Exchange
 from gateway.levers.plan import Plan
 from gateway.phases.admission import Admission
-from gateway.phases.leg import Leg, Load
+from gateway.phases.leg import Leg
+from gateway.phases.load import Load
 from gateway.phases.preparation import Preparation
 from gateway.planning import Planner
 from gateway.policy.addresses import Address
@@ -48,7 +49,7 @@ class Prefetcher:
         preparation, record = self._preparation, exchange.record
         begin = preparation.prefetched.start
         started = ["connection", *preparation.start_early(exchange, options.ttl)]
-        load = Load.of(plan, self._planner.diagnosis).place(self._fleet)
+        load = Load(plan, self._planner.diagnosis).place(self._fleet)
         replica = self._fleet.replicas.choose(plan.model, load.keys, desperate=True)
         assert replica
         if options.warm_prefix and (prefix := await self._prefix_to_warm(exchange, plan, replica)):
@@ -76,7 +77,7 @@ class Prefetcher:
             return None
         request.set_items([*request.items[:at], {"role": "user", "content": "."}])
         request.set_output_limit(request.lowest_limit, plan.model.profile)
-        load = Load.of(plan, self._planner.diagnosis)
+        load = Load(plan, self._planner.diagnosis)
         assert load.prompt
         key = ((load.prompt.turns[:-1] or [load.prompt.head])[-1].chain, plan.model.name, replica)
         last = self._warmed_at.get(key)

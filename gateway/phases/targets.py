@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 from gateway.errors import GatewayError
 from gateway.exchange import Exchange
 from gateway.levers.plan import Plan
-from gateway.phases.leg import Load
+from gateway.phases.load import Load
 from gateway.planning import Planner
 from gateway.policy.addresses import Address
 from gateway.upstream.fleet import Fleet
@@ -25,7 +25,8 @@ class Targets:
         self._fleet = fleet
         self._planner = planner
         self._exchange = exchange
-        self._loads = [Load.of(plan, planner.diagnosis).place(fleet)]
+        self.first_load = Load(plan, planner.diagnosis).place(fleet)
+        self._loads = [self.first_load]
         others = [plan.policy.models[name] for name in plan.levers.fallback or ()]
         if plan.origin and "faster_model" in exchange.record.degraded:
             others.insert(0, plan.origin[0])  # a slow answer is better than none
@@ -35,6 +36,9 @@ class Targets:
     def first(self) -> Target:
         if pinned := self._exchange.pinned_replica:
             return Target(self._loads[0], pinned)
+        load, model = self.first_load, self.first_load.plan.model
+        if replica := self._fleet.replicas.choose(model, load.keys):
+            return Target(load, replica)
         # When all are thought to be out, trying one costs less than a certain failure.
         target = self.next(desperate=True)
         assert target
@@ -94,5 +98,5 @@ class Targets:
             plan.inherit(first)
             plan.decide("fallback", model.name, f"'{first.model.name}' was out, failed or was slow")
             self._exchange.passages.apply(plan)
-            self._loads.append(Load.of(plan, self._planner.diagnosis).place(self._fleet))
+            self._loads.append(Load(plan, self._planner.diagnosis).place(self._fleet))
             yield self._loads[-1]

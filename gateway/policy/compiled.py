@@ -96,6 +96,8 @@ class Policy:
     is_open: bool  # whether a caller without a known key is let in, as team `default`
     warnings: tuple[Problem, ...] = ()
 
+    # Known keys, so the policy bounds it. A dictionary compares them only if their hashes agree.
+    _met: dict[bytes, Caller] = field(default_factory=dict, repr=False)
     _unlisted: LRU[tuple[Backend, str], Model] = field(default_factory=lambda: LRU(1024))
     _matched: LRU[tuple[str, str], Rule] = field(default_factory=lambda: LRU(65536))
 
@@ -104,8 +106,18 @@ class Policy:
         first_listed_wins = reversed(list(self.models.values()))
         return {model.backend_name: model for model in first_listed_wins} | dict(self.models)
 
+    @cached_property
+    def _places_by_team(self) -> dict[str | None, list[int]]:
+        """The rules that name each team, and under None those that may match any."""
+        places: dict[str | None, list[int]] = {}
+        for place, rule in enumerate(self.rules):
+            for pattern in rule.match.team:
+                places.setdefault(None if is_glob(pattern) else pattern, []).append(place)
+        return places
+
     def identify(self, key: bytes | None) -> Caller:
-        if key and (caller := self.callers.get(key_digest(key))):
+        if key and (caller := self._met.get(key) or self.callers.get(key_digest(key))):
+            self._met[key] = caller
             return caller
         if self.is_open:
             return Caller(DEFAULT_TEAM, is_admin=True)
@@ -136,6 +148,8 @@ class Policy:
     def rule_for(self, team: str, model: Model) -> Rule:
         rule = self._matched.get((team, model.name))
         if rule is None:
-            rule = next(rule for rule in self.rules if rule.matches(team, model))
+            by_team = self._places_by_team
+            places = sorted({*by_team.get(team, ()), *by_team[None]})
+            rule = next(self.rules[at] for at in places if self.rules[at].matches(team, model))
             self._matched.put((team, model.name), rule)
         return rule

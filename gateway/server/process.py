@@ -7,6 +7,7 @@ import logging
 import multiprocessing
 import signal
 import socket
+import sys
 import time
 from collections.abc import Callable
 from types import FrameType
@@ -107,6 +108,8 @@ def serve(settings: Settings, listener: socket.socket, seat: Seat | None = None)
         gc.collect()
         gc.freeze()
         gc.set_threshold(20_000)
+        # The loop waits this long for a busy thread, such as a reload, after each read or write.
+        sys.setswitchinterval(0.001)
         return app
 
     configure_logging(settings)

@@ -27,7 +27,7 @@ from gateway.wire.request import LIMIT_FIELDS, Generation
 log = logging.getLogger(__name__)
 
 _CPU_SHARE = 0.005  # for all teams together
-_BURST_S = 0.1  # for each
+_BURST_S = 0.1  # for each, and ten times that for all
 _LARGEST_REQUEST = 400_000  # bytes; a larger one would hold up other streams
 _REMEMBERED_PREFIXES = 20_000
 _STAND_IN = "(a small model)"
@@ -39,6 +39,7 @@ class Rehearsal(Observer):
         self._planner = Planner()  # its own, so that the live levers learn nothing from this
         self._seen: LRU[int, bool] = LRU(_REMEMBERED_PREFIXES)
         self._next_turn: dict[str, float] = {}  # by team, so the policy bounds it
+        self._next_turn_of_any = -math.inf
 
     def finished(self, exchange: Exchange) -> None:
         record, plan = exchange.record, exchange.plan
@@ -50,7 +51,8 @@ class Rehearsal(Observer):
         if asked.profile.reasoning or "reasoning" in record.stages_ms:
             record.effort = reasoning.effort_in_force(request.body, asked.profile)
         started, turn = now(), self._next_turn.get(exchange.team, -math.inf)
-        if started < turn or record.outcome != "ok" or exchange.request_size > _LARGEST_REQUEST:
+        is_due = started >= turn and started >= self._next_turn_of_any
+        if not is_due or record.outcome != "ok" or exchange.request_size > _LARGEST_REQUEST:
             return
         if isinstance(request, Conversation):
             try:
@@ -58,8 +60,10 @@ class Rehearsal(Observer):
             except Exception:  # the request never asked for these levers, and needs its record
                 log.debug("Request %s could not be rehearsed.", record.id, exc_info=True)
             share = _CPU_SHARE / max(1, len(self._next_turn))
-            earliest = max(turn, started - _BURST_S / share)
-            self._next_turn[exchange.team] = earliest + (now() - started) / share
+            self._next_turn[exchange.team] = _next_turn(turn, started, share, _BURST_S)
+            self._next_turn_of_any = _next_turn(
+                self._next_turn_of_any, started, _CPU_SHARE, 10 * _BURST_S
+            )
 
     def _rehearse(self, exchange: Exchange, request: Conversation, asked: Model) -> None:
         policy, record = _with_stand_in(exchange.policy, asked), exchange.record
@@ -80,6 +84,11 @@ class Rehearsal(Observer):
             else:
                 self._seen.put(name, True)
         return known
+
+
+def _next_turn(turn: float, started: float, share: float, burst_s: float) -> float:
+    """When work that began at `started` has been paid for, at this share of the CPU."""
+    return max(turn, started - burst_s / share) + (now() - started) / share
 
 
 def _marks(length: int) -> Iterator[int]:

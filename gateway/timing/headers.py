@@ -1,18 +1,22 @@
 """A record as the client sees it: response headers, and a stream's closing comment."""
 
+import re
 from functools import lru_cache
 from urllib.parse import quote
+
+import msgspec
 
 from gateway.timing.record import Record, encode_record
 
 Headers = list[tuple[bytes, bytes]]
 
+_encode = msgspec.json.Encoder().encode
 _LEVER_ORDER = {"cap": 0, "effort": 1, "route": 2, "prefix": 3}
 
 
 def timing_headers(record: Record) -> Headers:
     headers = [
-        (b"server-timing", server_timing(record).encode()),
+        (b"server-timing", server_timing(record)),
         (b"x-gateway-request-id", record.id.encode()),
         (b"x-gateway-team", _header_text(record.team)),
         (b"x-gateway-rule", _header_text(record.rule)),
@@ -25,13 +29,17 @@ def timing_headers(record: Record) -> Headers:
     return headers
 
 
-def server_timing(record: Record) -> str:
-    entries = [
-        f'{stage};dur={ms};desc="estimated"' if stage in record.estimated else f"{stage};dur={ms}"
-        for stage, ms in record.stages_ms.items()
-    ]
+def server_timing(record: Record) -> bytes:
+    entries = record.stages_ms.copy()
     totals = (("gateway", record.gateway_ms), ("ttft", record.ttft_ms), ("total", record.total_ms))
-    return ", ".join(entries + [f"{name};dur={ms}" for name, ms in totals if ms is not None])
+    for name, ms in totals:
+        if ms is not None:
+            entries[name] = ms
+    # The JSON encoder writes numbers several times as quickly as Python does.
+    text = _encode(entries)[2:-1].replace(b'":', b";dur=").replace(b',"', b", ")
+    for stage in record.estimated:
+        text = re.sub(rb"\b%b;dur=[^,]+" % stage.encode(), rb'\g<0>;desc="estimated"', text)
+    return text
 
 
 def timing_comment(record: Record) -> bytes:

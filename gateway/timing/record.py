@@ -1,11 +1,13 @@
 """What is kept of one request. It holds no prompt or answer text."""
 
-import os
+import random
 from typing import Literal
 
 import msgspec
 
 RECORD_VERSION = 1
+
+_chance = random.Random()  # an id opens nothing without its team's key, so it need not be secret
 
 Outcome = Literal["ok", "error", "blocked", "abandoned"]
 
@@ -79,7 +81,7 @@ class Record(msgspec.Struct, omit_defaults=True):
 
 def new_record(now: float, route: str, policy_hash: str) -> Record:
     # Ids sort by time, so that the store's index only ever grows at its end.
-    request_id = f"req_{int(now * 1000):011x}{os.urandom(8).hex()}"
+    request_id = f"req_{int(now * 1000):011x}{_chance.getrandbits(64):016x}"
     return Record(RECORD_VERSION, request_id, now, route, policy_hash)
 
 

@@ -45,6 +45,10 @@ class Attempt:
         self._max_reply_size = settings.max_reply_size
         self._parser = EventParser(settings.max_event_size)
         self._unmeasured = 0
+        # Where the first token comes in a burst, it may go ahead at the cost of one more write.
+        self.hurries_first_token = False
+        self._unread = b""
+        self._arrived = 0.0
         self.failure: GatewayError | None = None
 
     async def begin(self) -> None:
@@ -69,21 +73,22 @@ class Attempt:
         """Take in what the backend sends next. Tokens that precede a failure are kept."""
         if self.failure:
             raise self.failure
-        data, broken = b"", None
-        try:
-            watches_silence = self._idle_timeout_s and self.reply.has_begun
-            data = await (self._read_unless_silent() if watches_silence else self.call.read())
-        except GatewayError as error:
-            broken = error  # which is no loss if the answer was complete
-        arrived = now()
-        reply = self.reply
+        reply, data, broken = self.reply, self._unread, None
+        if not data:
+            try:
+                watches_silence = self._idle_timeout_s and reply.has_begun
+                data = await (self._read_unless_silent() if watches_silence else self.call.read())
+            except GatewayError as error:
+                broken = error  # which is no loss if the answer was complete
+            self._arrived = now()
+        started, steps = now(), reply.steps
         try:
             if data:
-                if events := self._parser.feed(data):
-                    reply.read_events(events)
-                    if any(name != b"ping" for name, _ in events):
-                        self._silent_s = 0.0
-                self._check_sizes(len(data))
+                hurries = self.hurries_first_token and not reply.has_begun
+                self._unread = reply.read_bytes(data, self._parser, until_begun=hurries)
+                if reply.steps > steps:
+                    self._silent_s = 0.0
+                self._check_sizes(len(data) - len(self._unread))
             else:
                 reply.read_events(self._parser.finish())
                 reply.connection_closed()
@@ -92,7 +97,7 @@ class Attempt:
             reply.ended = False
             if not reply.has_begun:
                 raise self.failure from None
-        self._note_progress(arrived)
+        self._note_progress(started)
 
     def document_bytes(self) -> bytes:
         """The whole answer in the client's dialect: the backend's own bytes, where they will do."""
@@ -140,7 +145,7 @@ class Attempt:
 
     async def _read_whole(self) -> None:
         data = await self.call.read_whole(self._max_reply_size)
-        arrived = now()
+        self._arrived = now()
         try:
             if re.match(rb"\s*(data:|event:|:)", data):  # a stream under the wrong content type
                 self.reply.read_events(self._parser.feed(data) + self._parser.finish())
@@ -150,10 +155,10 @@ class Attempt:
                 self.whole_reply = data
         except GatewayError as error:
             raise self.call.without_secrets(error) from None
-        self._note_progress(arrived)
+        self._note_progress(self._arrived)
 
-    def _note_progress(self, arrived: float) -> None:
-        moments, reply = self.call.moments, self.reply
+    def _note_progress(self, worked_since: float) -> None:
+        moments, reply, arrived = self.call.moments, self.reply, self._arrived
         if moments.first_answer is None:
             if moments.first_token is None and (reply.has_answer or reply.has_reasoning):
                 moments.first_token = arrived
@@ -161,7 +166,7 @@ class Attempt:
                 moments.first_answer = arrived
         if reply.ended:
             moments.ended = arrived
-        self.own_s += now() - arrived
+        self.own_s += now() - worked_since
 
     def _check_sizes(self, received: int) -> None:
         reply = self.reply

@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from gateway.wire.conversation import Conversation
 from gateway.wire.jsoncodec import encode
+
+LINKED_TURNS = 64  # how far back a request is searched for the end of an earlier one
+_END_OF_TURN = "\0"
 
 
 def digest(text: str | bytes, seed: int = 0) -> int:
@@ -25,7 +28,7 @@ class Fingerprint:
     system_text: str  # for as long as the request lives; what is remembered is hashes
     system: int
     head: Link  # tools and system text
-    turns: list[Link]
+    turns: list[Link]  # the latest
 
     @property
     def size(self) -> int:
@@ -44,13 +47,19 @@ def fingerprint_of(request: Conversation, team: str, moved_text: str = "") -> Fi
         system_text = system_text.removesuffix(moved_text).rstrip("\n")
     system = digest(system_text, digest(team))
     tools = encode(request.tools) if request.tools else b""
-    link = head = Link(system, digest(tools, system), len(tools) + len(system_text))
-    turns = []
-    for item in request.items[request.opening_length() :]:
-        text = item.get("content")
-        if type(text) is not str or len(item) > 2:
-            text = request.comparable(item)
-        own = digest(text, 0)
-        link = Link(own, digest(own.to_bytes(8), link.chain), link.end + len(text))
-        turns.append(link)
+    head = Link(system, digest(tools, system), len(tools) + len(system_text))
+    texts = [
+        text
+        if type(text := item.get("content")) is str and len(item) <= 2
+        else request.comparable(item)
+        for item in request.items[request.opening_length() :]
+    ]
+    chain, end, turns = xxh3_64(seed=head.chain), head.end, []
+    if earlier := texts[:-LINKED_TURNS]:
+        chain.update(_END_OF_TURN.join([*earlier, ""]).encode(errors="replace"))
+        end += sum(map(len, earlier))
+    for text in texts[-LINKED_TURNS:]:
+        chain.update(data := (text + _END_OF_TURN).encode(errors="replace"))
+        end += len(text)
+        turns.append(Link(xxh3_64_intdigest(data), chain.intdigest(), end))
     return Fingerprint(system_text, system, head, turns)

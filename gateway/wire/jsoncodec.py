@@ -15,6 +15,8 @@ from gateway.errors import GatewayError
 
 Json = dict[str, Any]
 
+_COUNTED_UP_TO = 4096  # bytes, in which counting brackets is quicker than walking the document
+
 _decode = msgspec.json.Decoder().decode
 _encode = msgspec.json.Encoder().encode
 
@@ -54,7 +56,8 @@ def decode_request(data: bytes, max_depth: int) -> Json:
         raise GatewayError(400, "invalid_json", message) from None
     if not isinstance(body, dict):
         raise GatewayError(400, "invalid_json", "The request body must be a JSON object.")
-    _check_depth(body, max_depth)
+    if len(data) > _COUNTED_UP_TO or data.count(b"{") + data.count(b"[") > max_depth:
+        _check_depth(body, max_depth)
     return body
 
 

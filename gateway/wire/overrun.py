@@ -25,6 +25,15 @@ class OutputMeter:
         self._chars = 0
         self._batch = min(self._left, 512)
 
+    def took_whole(self, texts: list[str]) -> bool:
+        """Count the texts of several events at once, unless they may hold an overrun."""
+        size = sum(map(len, texts))
+        if self._chars + size > self._left:
+            return False
+        self._texts += texts
+        self._chars += size
+        return True
+
     def overran(self, text: str) -> bool:
         """Count one event's text. Text is judged in batches too short to hide an overrun."""
         self._texts.append(text)

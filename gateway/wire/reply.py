@@ -8,10 +8,11 @@ from gateway.policy.profiles import Profile
 from gateway.wire.envelopes import backend_error
 from gateway.wire.jsoncodec import Json, decode
 from gateway.wire.overrun import OutputMeter
-from gateway.wire.sse import Event
+from gateway.wire.sse import Event, EventParser
 from gateway.wire.usage import Usage
 
 _MALFORMED = (ValueError, TypeError, KeyError, IndexError, AttributeError)
+_OPENING_EVENTS = 4
 
 
 class Reply(ABC):
@@ -34,6 +35,7 @@ class Reply(ABC):
         self.usage = Usage()
         self.backend_ms: dict[str, float] = {}
         self.text_size = 0
+        self.steps = 0  # grows with whatever arrives, other than pings
         # A dictionary collects the text for whoever checks it, by the choice or call that it is in.
         self.texts: dict[object, list[str]] | None = None
         self._channel: object = 0
@@ -42,6 +44,7 @@ class Reply(ABC):
         self.last_frame = b""
         self.ignored_limit = False
         self._choices = choices
+        self._opening_events = _OPENING_EVENTS
         self._meter = None if limit is None else OutputMeter(limit * choices)
         self._answer_meter: OutputMeter | None = None
 
@@ -53,16 +56,34 @@ class Reply(ABC):
         """Whether a token has come, or the reply ended without one."""
         return self.has_answer or self.has_reasoning or self.ended
 
+    def read_bytes(self, data: bytes, parser: EventParser, *, until_begun: bool = False) -> bytes:
+        """Take what has arrived of a stream. `until_begun` may leave some, which is returned."""
+        while data and not (self.ended or parser.has_overflowed):
+            if until_begun and self.has_begun:
+                return data
+            if parser.may_be_bypassed(data) and (taken := self._take_unread(data)):
+                data = data[taken:]
+                self.steps += 1
+                if self.was_cut_off:
+                    self._cut_off()
+                if not data:
+                    break
+            # The first events go one by one, since a dialect learns from them what it may bypass.
+            self._opening_events -= 1
+            end = data.find(b"\n\n") + 2 if self._opening_events >= 0 and not self.text_size else 0
+            part, data = (data[:end], data[end:]) if end > 1 else (data, b"")
+            self.read_events(parser.feed(part))
+        return b""
+
     def read_events(self, events: list[Event]) -> None:
         try:
             for name, data in events:
                 if self.ended:
                     return
-                if self._took_unread(name, data):
-                    pass
-                elif len(data) < 10 and data.strip() == b"[DONE]":
+                if len(data) < 10 and data.strip() == b"[DONE]":
                     self._end_of_stream(announced=True)
                 elif name != b"ping":
+                    self.steps += 1
                     event = decode(data)
                     if name == b"error" or event.get("error"):
                         raise backend_error(event)
@@ -115,9 +136,9 @@ class Reply(ABC):
         if self._meter and self._meter.overran(text):
             self.was_cut_off = self.ignored_limit = True
 
-    def _took_unread(self, name: bytes, data: bytes) -> bool:
-        """Relay an event without decoding it, if the dialect can."""
-        return False
+    def _take_unread(self, frames: bytes) -> int:
+        """Relay the first frames without decoding them, if the dialect can. Return their size."""
+        return 0
 
     def _end_of_stream(self, *, announced: bool) -> None:
         """The stream is over without a final event. `announced` means that it said `[DONE]`."""

@@ -26,7 +26,7 @@ class EventParser:
         self._unfinished = bytearray()
         self._after_cr = False
         self._at_start = True
-        self._overflowed = False
+        self.has_overflowed = False
 
     def feed(self, data: bytes) -> list[Event]:
         """Return the events that `data` completes. Call `check_size` once they are handled."""
@@ -48,7 +48,7 @@ class EventParser:
         events = []
         for block in blocks:
             if len(block) > self._max_event_size:
-                self._overflowed = True
+                self.has_overflowed = True
                 break
             if block.startswith(b"data: {") and 10 not in block:  # 10 is LF: a single line
                 events.append((b"", block[6:]))
@@ -56,9 +56,14 @@ class EventParser:
                 events.append(event)
         return events
 
+    def may_be_bypassed(self, data: bytes) -> bool:
+        """Whether whole events at the start of `data` can be taken without being fed."""
+        is_between = not (self._unfinished or self._after_cr)
+        return is_between and len(data) <= self._max_event_size
+
     def check_size(self) -> None:
         # One byte of slack: the first of the two line ends that close an event.
-        if self._overflowed or len(self._unfinished) > self._max_event_size + 1:
+        if self.has_overflowed or len(self._unfinished) > self._max_event_size + 1:
             raise GatewayError(
                 502,
                 "event_too_large",

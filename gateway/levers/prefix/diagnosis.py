@@ -25,7 +25,6 @@ _WARM_SHARE = 0.5
 _FULL_SHARE = 0.9
 _MAX_LINES = 2000
 _SYSTEMS_PER_TEAM = 16
-_TURNS_LOOKED_BACK = 64
 _EDGE = 80
 
 
@@ -68,8 +67,10 @@ class CacheDiagnosis:
 
     def shared_size(self, prompt: Fingerprint) -> int:
         """How many of the prompt's characters were sent before, and so may be cached."""
-        links = (*prompt.turns[: -_TURNS_LOOKED_BACK - 1 : -1], prompt.head)
-        return next((link.end for link in links if self._sent.get(link.chain)), 0)
+        for link in (*reversed(prompt.turns), prompt.head):
+            if self._sent.get(link.chain):
+                return link.end
+        return 0
 
     def judge(
         self, record: Record, prompt: Fingerprint, sent_to: Destination, min_tokens: int
@@ -95,7 +96,7 @@ class CacheDiagnosis:
                 return "tools_changed", None
             return self._changed_system(record.team or "", prompt)
         shared = prompt.head.end
-        for link in prompt.turns[: -_TURNS_LOOKED_BACK - 1 : -1]:
+        for link in reversed(prompt.turns):
             if earlier := self._sent.get(link.chain):
                 before, shared = earlier, link.end
                 break

@@ -4,7 +4,7 @@ from gateway.levers.plan import Plan
 from gateway.levers.prefix.markers import name_cache, place_markers
 from gateway.levers.prefix.memory import Dialogue, LineMemory
 from gateway.levers.prefix.tools import ToolOrder
-from gateway.levers.prefix.volatile import Split, split_volatile
+from gateway.levers.prefix.volatile import Split, Splitter
 from gateway.policy.compiled import Model
 from gateway.policy.levers import Prefix
 from gateway.wire.conversation import Conversation
@@ -15,6 +15,7 @@ class PrefixLever:
         self.memory = LineMemory()
         # Backends found to take a late system message, where the policy does not say.
         self.late_system_backends: set[str] = set()
+        self._splitter = Splitter(self.memory)
         self._tool_order = ToolOrder()
 
     def apply(self, plan: Plan[Conversation]) -> None:
@@ -56,7 +57,7 @@ class PrefixLever:
             return None
         # Learning may change a decision in mid-conversation, which would void signed thinking.
         dialogue = None if profile.binds_thinking else _dialogue_of(request)
-        split = split_volatile(texts, plan.team, options, self.memory, dialogue)
+        split = self._splitter.split(texts, plan.team, options, dialogue)
         if split is None or (split.is_already_last and not (late or profile.cache_markers)):
             return None
         request.set_system_texts(split.stable)

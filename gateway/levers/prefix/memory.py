@@ -1,6 +1,6 @@
 """What a team's successive system prompts have shown about which of their lines change.
 
-Only hashes are kept. A line is known by its frame, such as `customer:`, within a family: the
+Only hashes are kept here. A line is known by its frame, such as `customer:`, within a family: the
 prompts of one team that share one of their first long lines.
 """
 
@@ -51,6 +51,12 @@ class Family:
     still: set[int] = field(default_factory=set)  # lines that need no second look
     values: dict[int, tuple[int, ...]] = field(default_factory=dict)  # by frame
     early_dialogues: set[int] = field(default_factory=set)  # begun before anything was learned
+    last_form: int = 0
+
+    def repeats(self, form: str) -> bool:
+        """Whether the lines that moved have the same form as last time."""
+        before, self.last_form = self.last_form, hash(form)
+        return before == self.last_form
 
     def settle(self, line: str) -> None:
         if len(self.still) >= _MAX_PER_FAMILY:
@@ -68,7 +74,7 @@ class LineMemory:
     def __init__(self) -> None:
         self._families: LRU[tuple[str, int, Hashable], Family] = LRU(_MAX_ANCHORS)
         self._learned: LRU[str, frozenset[str]] = LRU(_MAX_ANCHORS)
-        self._generation = 0
+        self.generation = 0
         self.unshared: deque[str] = deque(maxlen=_MAX_ANCHORS)  # facts for other workers to adopt
 
     def family_of(self, team: str, lines: list[str], options: Hashable) -> Family:
@@ -83,7 +89,7 @@ class LineMemory:
             )
             for anchor in anchors:
                 self._families.put((team, hash(anchor), options), family, 1 + len(lines) // 100)
-        if family.generation != self._generation:
+        if family.generation != self.generation:
             self._refresh(family)
         return family
 
@@ -108,7 +114,7 @@ class LineMemory:
         frames = self._learned.get(anchor) or frozenset()
         if frame not in frames and len(frames) < _MAX_FRAMES_PER_ANCHOR:
             self._learned.put(anchor, frames | {frame})
-            self._generation += 1
+            self.generation += 1
 
     def _learn(self, family: Family, frame: str) -> None:
         for anchor in family.anchors:
@@ -118,7 +124,7 @@ class LineMemory:
         self._refresh(family)
 
     def _refresh(self, family: Family) -> None:
-        family.generation = self._generation
+        family.generation = self.generation
         varying = family.varying.union(*(self._learned.get(a) or () for a in family.anchors))
         if varying != family.varying:
             family.varying = varying

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from gateway.levers.prefix.layout import Layout, is_field, refers_back, stands_alone
 from gateway.levers.prefix.memory import Dialogue, Family, LineMemory, frame_of
+from gateway.levers.prefix.precedents import Precedent, Precedents, are_named, form_of
 from gateway.levers.prefix.shapes import shape_of
 from gateway.policy.levers import Prefix
 
@@ -28,24 +29,69 @@ class Split:
     is_already_last: bool = False
 
 
-def split_volatile(
-    texts: list[str], team: str, options: Prefix, memory: LineMemory, dialogue: Dialogue | None
-) -> Split | None:
-    """With no `dialogue`, nothing learned is used: the result depends on the text alone."""
-    pieces = [text.split("\n", _HORIZON) for text in texts]
-    lines = pieces[0] if len(pieces) == 1 else [line for piece in pieces for line in piece]
-    head = lines[:_HORIZON]
-    family = memory.family_of(team, head, (options.volatile, options.keep, dialogue is None))
-    if dialogue:
-        family.note(dialogue)
-    still = family.still
-    unsettled = [at for at, digest in enumerate(map(hash, head)) if digest not in still]
-    if not unsettled:
-        return None
-    finder = _Finder(lines, options, memory, family, dialogue)
-    for at in unsettled:
-        finder.examine(at, among_many=len(unsettled) > 4)
-    return finder.split(pieces)
+class Splitter:
+    def __init__(self, memory: LineMemory) -> None:
+        self._memory = memory
+        self._precedents = Precedents()
+
+    def split(
+        self, texts: list[str], team: str, options: Prefix, dialogue: Dialogue | None
+    ) -> Split | None:
+        """With no `dialogue`, nothing learned is used: the result depends on the text alone."""
+        # An operator's pattern may turn on the very digits that a precedent overlooks.
+        is_usual = len(texts) == 1 and not (options.volatile or options.keep)
+        context = (team, dialogue is None)
+        known = self._precedents.find(context, texts[0]) if is_usual else None
+        if (
+            known
+            and known.generation == self._memory.generation
+            and (moved := known.moved_in(texts[0]))
+        ):
+            if dialogue:
+                known.family.note(dialogue)
+            return Split([known.stable], moved, known.line_numbers, known.is_already_last)
+
+        pieces = [text.split("\n", _HORIZON) for text in texts]
+        lines = pieces[0] if len(pieces) == 1 else [line for piece in pieces for line in piece]
+        head = lines[:_HORIZON]
+        how = (options.volatile, options.keep, dialogue is None)
+        family = self._memory.family_of(team, head, how)
+        if dialogue:
+            family.note(dialogue)
+        still = family.still
+        if still.issuperset(digests := list(map(hash, head))):
+            return None
+        unsettled = [at for at, digest in enumerate(digests) if digest not in still]
+        finder = _Finder(lines, options, self._memory, family, dialogue)
+        for at in unsettled:
+            finder.examine(at, among_many=len(unsettled) > 4)
+        split = finder.split(pieces)
+        if split and is_usual and (precedent := self._precedent(split, lines, unsettled, family)):
+            self._precedents.keep(context, texts[0], precedent)
+        return split
+
+    def _precedent(
+        self, split: Split, lines: list[str], unsettled: list[int], family: Family
+    ) -> Precedent | None:
+        """Only where a run of whole lines moved by their shape, and no other line is in doubt."""
+        first, end = unsettled[0], unsettled[-1] + 1
+        is_run = len(unsettled) == end - first and split.moved == lines[first:end]
+        # Prompts whose ids change in their letters would each leave one, and never meet it again.
+        if not (is_run and family.repeats(form := form_of("\n".join(split.moved)))):
+            return None
+        if split.line_numbers[0] != first + 1 or not are_named(split.moved, split.line_numbers):
+            return None
+        before, after = "\n".join([*lines[:first], ""]), "\n".join(["", *lines[end:]])
+        return Precedent(
+            family,
+            self._memory.generation,
+            before,
+            form,
+            after,
+            split.stable[0],
+            split.line_numbers,
+            split.is_already_last,
+        )
 
 
 class _Finder:

@@ -69,13 +69,21 @@ class ChatReply(Reply):
                 self._plain.learn(data, text)
         self.frames.append(frame(data or encode(event)))
 
-    def _took_unread(self, name: bytes, data: bytes) -> bool:
-        text = None if name else self._plain.text_of(data)
-        if text:
-            self._channel = 0
-            self._saw_answer(text)
-            self.frames.append(frame(data))
-        return bool(text)
+    def _take_unread(self, frames: bytes) -> int:
+        texts, size = self._plain.opening(frames)
+        if not size:
+            return 0
+        self._channel = 0
+        if len(texts) == 1:
+            self._saw_answer(texts[0])
+        elif self._answer_meter or (self._meter and not self._meter.took_whole(texts)):
+            return 0  # the answer may have to be cut between two of them
+        else:
+            self.text_size += len(text := "".join(texts))
+            if self.texts is not None:
+                self.texts.setdefault(0, []).append(text)
+        self.frames.append(frames[:size])
+        return size
 
     def _read_choice(self, choice: Json) -> bool:
         """Note the tokens in a choice, and return whether it had to be repaired."""
