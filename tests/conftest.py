@@ -9,7 +9,7 @@ from gateway.settings import Settings
 from tests.support.backend import Backend
 from tests.support.gateway import Gateway
 from tests.support.policies import policy_text
-from tests.support.redis import RedisServer
+from tests.support.redis import start_redis
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
@@ -28,7 +28,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture(scope="session")
 def redis_server(tmp_path_factory):
-    server = RedisServer(tmp_path_factory.mktemp("redis"))
+    server = start_redis(tmp_path_factory.mktemp("redis"))
     yield server
     server.stop()
 

@@ -13,7 +13,7 @@ from tests.support import events
 from tests.support.gateway import eventually, free_port, levers
 from tests.support.policies import policy_text
 from tests.support.process import gateway_process
-from tests.support.redis import RedisServer
+from tests.support.redis import start_redis
 
 TEAMS = """
 teams:
@@ -27,7 +27,7 @@ ASYNC = {"prefer": "respond-async"}
 @pytest.fixture
 def new_redis(tmp_path, cleanup):
     def start(*config, **options):
-        server = RedisServer(tmp_path, *config, **options)
+        server = start_redis(tmp_path, *config, **options)
         cleanup.callback(server.stop)
         return server
 

@@ -1,7 +1,10 @@
 """The policy in force, and reloading it when its file changes."""
 
 import asyncio
+import contextlib
+import gc
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 
 from gateway.policy.addresses import is_loopback
@@ -15,6 +18,16 @@ log = logging.getLogger(__name__)
 # The file is polled by content, because change notifications miss what deployments do: a swapped
 # symlink, a bind mount, a network file system.
 POLL_INTERVAL_S = 0.3
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Walking a large policy's parse tree, which frees itself, would stall every stream."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 class LivePolicy:
@@ -57,7 +70,8 @@ class LivePolicy:
         try:
             if isinstance(content, str):
                 raise PolicyError([Problem(str(path), None, content)])
-            self.current = await asyncio.to_thread(self._parse, content, path)
+            with _collector_paused():
+                self.current = await asyncio.to_thread(self._parse, content, path)
         except Exception as error:  # whatever an edit does, the next one must still be noticed
             unexpected = Problem(str(path), None, f"cannot be loaded ({type(error).__name__})")
             self.problems = error.problems if isinstance(error, PolicyError) else [unexpected]

@@ -11,6 +11,7 @@ from gateway.levers.prefix.memory import Family
 from gateway.levers.prefix.shapes import shape_of
 
 _ROOM = 16 * 1024 * 1024  # characters. They are held in memory only.
+LONGEST_TEXT = _ROOM // 16
 _SAMPLE = 32
 _NO_DIGITS = str.maketrans("123456789", "000000000")
 

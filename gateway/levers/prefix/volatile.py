@@ -7,7 +7,7 @@ from functools import cached_property
 
 from gateway.levers.prefix.layout import Layout, is_field, refers_back, stands_alone
 from gateway.levers.prefix.memory import Dialogue, Family, LineMemory, frame_of
-from gateway.levers.prefix.precedents import Precedent, Precedents, are_named, form_of
+from gateway.levers.prefix.precedents import LONGEST_TEXT, Precedent, Precedents, are_named, form_of
 from gateway.levers.prefix.shapes import shape_of
 from gateway.policy.levers import Prefix
 
@@ -39,7 +39,9 @@ class Splitter:
     ) -> Split | None:
         """With no `dialogue`, nothing learned is used: the result depends on the text alone."""
         # An operator's pattern may turn on the very digits that a precedent overlooks.
-        is_usual = len(texts) == 1 and not (options.volatile or options.keep)
+        is_usual = not (
+            options.volatile or options.keep or texts[1:] or len(texts[0]) > LONGEST_TEXT
+        )
         context = (team, dialogue is None)
         known = self._precedents.find(context, texts[0]) if is_usual else None
         if (
