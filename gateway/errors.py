@@ -1,5 +1,6 @@
 """The one error type that reaches a client."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -32,3 +33,15 @@ class GatewayError(Exception):
 
 def bad_field(param: str, problem: str) -> GatewayError:
     return GatewayError(400, "invalid_request", f"'{param}' {problem}.", param=param)
+
+
+def retry_after(seconds: float) -> list[tuple[bytes, bytes]]:
+    return [
+        (b"retry-after", b"%d" % math.ceil(seconds)),
+        (b"retry-after-ms", b"%d" % math.ceil(seconds * 1000)),
+    ]
+
+
+def too_many(limit: str, wait_s: float) -> GatewayError:
+    message = f"Your team has reached its limit of {limit}. Try again in {math.ceil(wait_s)} s."
+    return GatewayError(429, "rate_limit_exceeded", message, headers=retry_after(wait_s))

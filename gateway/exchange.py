@@ -24,7 +24,6 @@ from gateway.timing.timeline import Timeline, now
 from gateway.upstream.attempt import Attempt
 from gateway.upstream.call import Call
 from gateway.wire.jsoncodec import encode
-from gateway.wire.overrun import tolerated
 from gateway.wire.request import Generation, Request
 
 log = logging.getLogger(__name__)
@@ -217,14 +216,7 @@ class Exchange:
             self.timeline.first_answer(max(moments.first_answer, self.held_until or 0))
 
     def _record_generation(self, attempt: Attempt) -> None:
-        record, reply = self.record, attempt.reply
-        usage = reply.usage
-        record.input_tokens, record.cached_tokens = usage.input, usage.cached
-        record.output_tokens, record.reasoning_tokens = usage.output, usage.reasoning
-        record.backend_ms = reply.backend_ms
-        record.finish_reason = str(reply.finish_reason)[:32] if reply.finish_reason else None
-        overran = reply.limit is not None and (usage.output or 0) > tolerated(reply.limit)
-        record.limit_ignored = reply.ignored_limit or overran
+        attempt.note_outcome(record := self.record)
         self.timeline.own_s += attempt.own_s
         attempt.own_s = 0.0
         moments = self._moments(attempt, ended := attempt.call.moments.ended or now())

@@ -1,4 +1,4 @@
-"""The request path, top to bottom: admit, plan, prepare, call, relay, record."""
+"""The request path, top to bottom: admit, plan, limit, prepare, call, relay, record."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -10,14 +10,14 @@ from gateway.exchange import Exchange
 from gateway.jobs.desk import JobDesk, prefers_async
 from gateway.observers import Observer
 from gateway.phases.admission import Admission
-from gateway.phases.budget import BUDGET_HEADER, BudgetKeeper
+from gateway.phases.budget import BudgetKeeper
 from gateway.phases.dispatch import Dispatch
 from gateway.phases.forwarding import forward, forward_to_owner
 from gateway.phases.ownership import Owners
 from gateway.phases.prefetch import Prefetcher
 from gateway.phases.preparation import Preparation
 from gateway.phases.relay import relay_document, relay_stream
-from gateway.phases.replay import ResponseCache
+from gateway.phases.response_cache import ResponseCache
 from gateway.planning import Planner, model_for
 from gateway.policy.levers import Levers
 from gateway.policy.live import LivePolicy
@@ -58,21 +58,80 @@ class Pipeline:
         """Answer a request to a model."""
         await self._run(client, dialect, f"/v1{dialect.path}", self._answer)
 
+    async def _run(
+        self,
+        client: Client,
+        dialect: type[Request],
+        route: str,
+        work: Callable[[Exchange], Awaitable[None]],
+    ) -> None:
+        """The first step and the last: however `work` ends, it is answered and recorded."""
+        exchange = Exchange(client, dialect, self._policy.current, route)
+        try:
+            try:
+                self._admission.authenticate(exchange)
+                for observer in self.observers:
+                    observer.began(exchange)
+                await work(exchange)
+            except (Exception, asyncio.CancelledError) as error:
+                await exchange.fail(error)
+            finally:
+                for observer in self.observers:
+                    observer.finished(exchange)
+                if not _will_be_retried(exchange):
+                    self._books.add_record(exchange.record)
+            if exchange.attempt:
+                await exchange.attempt.release()
+        finally:
+            exchange.close()
+
     async def _answer(self, exchange: Exchange) -> None:
+        # Admit and plan.
         request = await self._admission.read(exchange)
         levers = await self._plan(exchange, request)
         generates = isinstance(request, Generation)
-        is_job = generates and levers.jobs and prefers_async(exchange)
-        if is_job and await self.jobs.accept(exchange):
+        if generates and _becomes_job(exchange, levers) and await self.jobs.accept(exchange):
             return
-        # These look-ups start first, to share one round trip to Redis with the limits.
+
+        # Limit. The look-ups start first, to share its one round trip to Redis.
         if generates and levers.cache:
             self._cache.look_ahead(exchange)
         if generates and levers.prefetch and self._has_peers:
             self.preparation.look_ahead(exchange)
         await self._admission.apply_limits(exchange)
+
         work = self._generate(exchange, levers) if generates else forward(exchange, self.fleet)
         await (_within(levers.timeout, exchange, work) if levers.timeout else work)
+
+    async def _generate(self, exchange: Exchange, levers: Levers) -> None:
+        assert exchange.plan
+        preparation = self.preparation
+        if levers.cache and await self._cache.answer(
+            exchange, levers.cache.ttl, preparation.moderate
+        ):
+            return
+        self.budgets.hold(exchange)
+        for observer in self.observers:
+            exchange.keeps_answer |= observer.wants_answer(exchange)
+
+        # Prepare and call. Moderation runs beside retrieval and, if speculative, beside the call.
+        if exchange.plan.rehearsal:
+            exchange.alongside(preparation.rehearse(exchange, exchange.plan.rehearsal))
+        if _may_speculate(exchange, levers):
+            attempt = await preparation.beside_moderation(
+                exchange, self._retrieve_and_call(exchange)
+            )
+        else:
+            if levers.moderation or levers.retrieval:
+                await preparation.beside_moderation(exchange, preparation.retrieve(exchange))
+            attempt = await self._call(exchange)
+
+        # Relay.
+        screen = preparation.screen(exchange, attempt.reply)
+        if attempt.reply.id:
+            self._owners.remember(exchange, attempt.reply.id, once_cleared=screen is not None)
+        relay = relay_stream if exchange.record.streamed else relay_document
+        await relay(exchange, attempt, screen)
 
     async def _plan(self, exchange: Exchange, request: Request) -> Levers:
         """Give the exchange its plan, and return the levers in force."""
@@ -100,40 +159,14 @@ class Pipeline:
             await exchange.make_way()
         return plan.levers
 
-    async def _generate(self, exchange: Exchange, levers: Levers) -> None:
-        assert exchange.plan
-        preparation, rehearsal = self.preparation, exchange.plan.rehearsal
-        if levers.cache and await self._cache.answer(
-            exchange, levers.cache.ttl, lambda: preparation.moderate(exchange)
-        ):
-            return
-        if (
-            rehearsal.levers if rehearsal else levers
-        ).budget or BUDGET_HEADER in exchange.client.headers:
-            self.budgets.hold(exchange)
-        if rehearsal:
-            exchange.alongside(preparation.rehearse(exchange, rehearsal))
-        for observer in self.observers:
-            exchange.keeps_answer |= observer.wants_answer(exchange)
-
-        if _may_speculate(exchange, levers):
-            attempt = await preparation.beside_moderation(
-                exchange, self._retrieve_and_call(exchange)
-            )
-        else:
-            if levers.moderation or levers.retrieval:
-                await preparation.beside_moderation(exchange, preparation.retrieve(exchange))
-            attempt = await Dispatch(self.fleet, self.planner, exchange).run()
-        screen = preparation.screen(exchange, attempt.reply)
-        if attempt.reply.id:
-            self._owners.remember(exchange, attempt.reply.id, once_cleared=screen is not None)
-
-        relay = relay_stream if exchange.record.streamed else relay_document
-        await relay(exchange, attempt, screen)
+    def _call(self, exchange: Exchange) -> Awaitable[Attempt]:
+        return Dispatch(self.fleet, self.planner, exchange).run()
 
     async def _retrieve_and_call(self, exchange: Exchange) -> Attempt:
         await self.preparation.retrieve(exchange)
-        return await Dispatch(self.fleet, self.planner, exchange).run()
+        return await self._call(exchange)
+
+    # Two other routes, which take only some of those steps.
 
     async def handle_prefetch(self, client: Client) -> None:
         async def prefetch(exchange: Exchange) -> None:
@@ -152,37 +185,14 @@ class Pipeline:
 
         await self._run(client, ResponsesRequest, f"/v1/responses/{{id}}{action}", look_up)
 
-    async def _run(
-        self,
-        client: Client,
-        dialect: type[Request],
-        route: str,
-        work: Callable[[Exchange], Awaitable[None]],
-    ) -> None:
-        """However the work ends, the client is told, the request recorded and the call closed."""
-        exchange = Exchange(client, dialect, self._policy.current, route)
-        try:
-            try:
-                self._admission.authenticate(exchange)
-                for observer in self.observers:
-                    observer.began(exchange)
-                await work(exchange)
-            except (Exception, asyncio.CancelledError) as error:
-                await exchange.fail(error)
-            finally:
-                for observer in self.observers:
-                    observer.finished(exchange)
-                if not _will_be_retried(exchange):
-                    self._books.add_record(exchange.record)
-            if exchange.attempt:
-                await exchange.attempt.release()
-        finally:
-            exchange.close()
+
+def _becomes_job(exchange: Exchange, levers: Levers) -> bool:
+    return levers.jobs and prefers_async(exchange)
 
 
 def _nobody_is_watching(exchange: Exchange, levers: Levers) -> bool:
     """A job or a prefetch has no use for a stream, whatever the rule requires."""
-    is_job = exchange.client.job_of or (levers.jobs and prefers_async(exchange))
+    is_job = exchange.client.job_of or _becomes_job(exchange, levers)
     return bool(is_job) or exchange.record.route == _PREFETCH
 
 

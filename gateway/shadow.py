@@ -1,11 +1,9 @@
 """Shadow traffic: once a client has its answer, ask the other tier too, and store the pair."""
 
 import asyncio
-import contextlib
 import logging
 import random
 import time
-from collections.abc import AsyncIterator
 from typing import cast
 
 from gateway.bounded import LRU
@@ -15,7 +13,6 @@ from gateway.levers.fit import answer_tokens
 from gateway.levers.other_tier import plan_other_tier, route_of
 from gateway.levers.plan import Plan
 from gateway.observers import Observer
-from gateway.pipeline import Pipeline
 from gateway.planning import Planner
 from gateway.policy.routing import Shadow
 from gateway.settings import Settings
@@ -37,20 +34,6 @@ _MOST_AT_ONCE = 2  # more are skipped, not queued: they would compete with clien
 _TIMEOUT_S = 300
 
 
-@contextlib.asynccontextmanager
-async def shadowing(settings: Settings, pool: Pool, pipeline: Pipeline) -> AsyncIterator[None]:
-    shadower = Shadower(settings, pool)
-    pipeline.observers.append(shadower)
-    sweeping = asyncio.create_task(shadower.sweep())
-    try:
-        yield
-    finally:
-        tasks = [sweeping, *shadower.running]
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
-
-
 class Spending:
     """The tokens used in the last hour, minute by minute."""
 
@@ -70,7 +53,7 @@ class Spending:
 
 class Shadower(Observer):
     def __init__(self, settings: Settings, pool: Pool) -> None:
-        self.running: set[asyncio.Task[None]] = set()
+        self._running: set[asyncio.Task[None]] = set()
         self._settings = settings
         self._pool = pool
         self._store = PairStore(settings.data_dir)
@@ -83,14 +66,19 @@ class Shadower(Observer):
 
     def finished(self, exchange: Exchange) -> None:
         options, record = _sampled(exchange), exchange.record
-        if options is None or len(self.running) >= _MOST_AT_ONCE or exchange.attempt is None:
+        if options is None or len(self._running) >= _MOST_AT_ONCE or exchange.attempt is None:
             return
         # After a failover or a step to hold the budget, the answer is not the tier's own.
         as_planned = record.attempts == 1 and not (record.degraded or record.replayed)
         if record.outcome == "ok" and as_planned:
             task = asyncio.create_task(self._shadow(exchange, options))
-            self.running.add(task)
-            task.add_done_callback(self.running.discard)
+            self._running.add(task)
+            task.add_done_callback(self._running.discard)
+
+    async def close(self) -> None:
+        for task in (tasks := list(self._running)):
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
     async def sweep(self) -> None:
         """Runs whatever the policy says, since stored text outlives the rule that asked for it."""
@@ -154,14 +142,7 @@ class Shadower(Observer):
             limit_is_ours=plan.limit_is_ours,
             buffered=True,
         )
-        try:
-            async with asyncio.timeout(_TIMEOUT_S):
-                await attempt.begin()
-                while not attempt.reply.ended:
-                    await attempt.read()
-                await attempt.release()
-        finally:
-            call.close()
+        await attempt.complete(_TIMEOUT_S)
         return attempt
 
     def _note_trouble(self, cause: str) -> None:

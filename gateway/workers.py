@@ -44,15 +44,27 @@ class Seat:
         finally:
             fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, part)
 
+    @property
+    def policy(self) -> bytes:
+        """The last that any worker could load."""
+        return self.notice(self.count)
+
+    @policy.setter
+    def policy(self, content: bytes) -> None:
+        self._write(self.count, content)
+
     def post(self, notice: bytes) -> None:
-        if len(notice) <= _NOTICE_SIZE - _LENGTH.size:
-            with self.lock(part=1 + self.number):
-                os.pwrite(self._descriptor, _LENGTH.pack(len(notice)) + notice, _at(self.number))
+        self._write(self.number, notice)
 
     def notice(self, number: int) -> bytes:
         with self.lock(part=1 + number):
             (length,) = _LENGTH.unpack(os.pread(self._descriptor, _LENGTH.size, _at(number)))
             return os.pread(self._descriptor, length, _at(number) + _LENGTH.size)
+
+    def _write(self, number: int, notice: bytes) -> None:
+        if len(notice) <= _NOTICE_SIZE - _LENGTH.size:
+            with self.lock(part=1 + number):
+                os.pwrite(self._descriptor, _LENGTH.pack(len(notice)) + notice, _at(number))
 
 
 def seats_for(count: int) -> list[Seat]:
@@ -61,7 +73,7 @@ def seats_for(count: int) -> list[Seat]:
     else:
         with tempfile.TemporaryFile() as file:
             descriptor = os.dup(file.fileno())
-    os.ftruncate(descriptor, _at(count))
+    os.ftruncate(descriptor, _at(count + 1))
     return [Seat(descriptor, number, count) for number in range(count)]
 
 

@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gateway.admission.limits import LocalLimits
-from gateway.admission.queue import SlotQueue
 from gateway.errors import GatewayError
 from gateway.policy.schema import Limits
 from gateway.upstream.failures import retry_after_s
 from gateway.upstream.health import Health
+from gateway.upstream.queue import SlotQueue
 from gateway.upstream.replicas import Replicas
 from tests.support import events
 from tests.support.gateway import eventually, stages

@@ -64,6 +64,15 @@ def test_a_lever_that_breaks_answers_is_dropped_and_fails_ci(evaluate, backend, 
     assert [path for path in (tmp_path / "data").rglob("*") if path.is_file()] == []
 
 
+def test_a_policy_that_changed_nothing_is_not_dropped_nor_held_to_its_limits(evaluate):
+    teams = "teams: {a: {keys: [key-a], limits: {requests_per_minute: 1}}}"
+    options = ("--max-loss", "50%", "--timing", "shared")
+    code, report, _ = evaluate(
+        "max_tokens: 2048", cases(12, contains="hello"), *options, extra=teams
+    )
+    assert (code, report["whole_policy"]["acted"]) == (0, 0)
+
+
 def test_a_faster_lever_is_kept_only_with_cases_enough(evaluate, backend):
     backend.routes[CHAT] = lambda request: saying("Shipped", 0 if is_small(request) else 0.08)
     options = ("--strict", "--max-loss", "25%", "--timing", "shared", "--concurrency", "3")

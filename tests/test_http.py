@@ -15,7 +15,8 @@ import trustme
 
 from gateway.upstream import pool
 from tests.support import events
-from tests.support.gateway import REQUESTS
+from tests.support.backend import Reply
+from tests.support.gateway import REQUESTS, eventually
 
 STREAM = b"".join(events.chat_stream("Hello", " there"))
 SSE = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n"
@@ -210,6 +211,32 @@ def test_a_reply_that_nobody_asked_for_never_reaches_the_next_client(serve, raw_
     for _ in range(3):
         assert "Hello there" in gateway.chat().text
         time.sleep(0.2)
+
+
+def test_a_tls_backend_that_closes_while_its_reader_is_behind_loses_nothing(
+    serve, new_backend, tmp_path
+):
+    authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    backend, stream = new_backend(tls=tls), events.chat_stream(*["x" * 1000] * 5000)
+    backend.routes["/completions"] = Reply(stream=stream, close_after=True)
+    gateway = serve(url=backend.url, settings={"ca_bundle": tmp_path / "ca.pem"})
+    for _ in range(3):
+        with gateway.stream() as response:
+            time.sleep(0.3)
+            parts = [time.sleep(0.002) or part for part in response.iter_bytes()]
+        assert b"".join(parts).endswith(b"data: [DONE]\n\n")
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_stops_reading_its_last_bytes_is_cut_off(serve, backend, stream):
+    backend.will_stream(*events.chat_stream("x" * 12_000_000))
+    gateway = serve(settings={"request_timeout": "200ms"})
+    connections = gateway._server.server_state.connections
+    with gateway.send_raw(stream=stream):
+        eventually(lambda: backend.received)
+        eventually(lambda: not connections, timeout=10)
 
 
 def test_a_backend_that_stays_silent_is_given_up(serve, backend, monkeypatch):

@@ -103,6 +103,7 @@ def test_names_that_yaml_would_take_for_something_else_stay_names(team, model):
     ("old", "new", "line", "cause"),
     [
         ("3s", "300", 19, "300 has no unit; write 300ms or 300s"),
+        ("version", "```yaml\nversion", 1, "a Markdown fence"),
         ("3s", "soon", 19, "should be a duration"),
         (
             "    max_effort: low",

@@ -97,12 +97,12 @@ def on_store(store, work):
     return asyncio.run(run())
 
 
-@pytest.mark.parametrize(("roll_up", "counted"), [(True, 9), (False, 4)])
-def test_retention_bounds_records_and_rollups(store, roll_up, counted):
+@pytest.mark.parametrize(("roll_up", "kept"), [(True, 4), (False, 9)])
+def test_retention_bounds_records_and_rollups(store, roll_up, kept):
     history = stored(store, [record(ago=9 * DAY), *(record() for _ in range(9))], roll_up=roll_up)
     on_store(store, lambda opened: opened.prune(time.time() - 7 * DAY, max_records=4))
     team = build_report(history, 30 * DAY, None)["teams"][0]
-    assert (team["requests"], team["sampled"]) == (counted, 4)
+    assert (team["requests"], team["sampled"]) == (9, kept)
 
 
 def test_a_period_whose_first_records_are_gone_is_widened_and_not_undercounted(store):
@@ -216,6 +216,11 @@ def test_change_against_the_period_and_the_policy_before(store):
     assert team["policies"][-1]["change"]["ttft_ms"]["p95"] == pytest.approx(-0.75, abs=0.01)
     assert team["policy_changes"] == [{"at": round(records[2].at, 3), "policy": "p2"}]
     assert sum(point["requests"] for point in team["series"]) == 3
+
+
+def test_a_lower_effort_for_a_simple_request_counts_as_the_small_tier(store):
+    routed = record(levers={"route": "big", "effort": "none"})
+    assert team_report(store, [routed, record()])["shares"]["routed_small"] == 0.5
 
 
 def test_names_that_clients_make_up_are_bounded(store):

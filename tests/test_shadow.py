@@ -62,6 +62,20 @@ def test_a_judge_labels_the_export(serve, backend, capsys, monkeypatch):
     assert (row["small_ok"], row["labelled_by"]) == (True, "judge big")
 
 
+def test_a_pair_that_cannot_be_graded_is_left_out_and_named(serve, backend, capsys, monkeypatch):
+    gateway = serve(rule())
+    for count, question in enumerate(["Where is my zebra?", SIMPLE], 1):
+        gateway.chat(question)
+        first, *_ = stored(gateway, count)
+    backend.routes[CHAT] = lambda call: Reply(
+        stream=events.chat_stream("Hm" if b"zebra" in call.raw else "PASS")
+    )
+    monkeypatch.setenv("GATEWAY_DATA_DIR", str(gateway.settings.data_dir))
+    assert main(["shadow", "--judge", "big", "--policy", str(gateway.settings.policy)]) == 0
+    rows, said = capsys.readouterr()
+    assert (json.loads(rows)["prompt"], first.id in said) == (SIMPLE, True)
+
+
 def test_no_client_waits_for_a_shadow_and_few_run_at_once(serve, backend):
     gate = threading.Event()
     backend.routes[CHAT] = lambda request: Reply(

@@ -202,6 +202,7 @@ def test_a_killed_worker_is_replaced_and_leaves_its_counts_but_not_its_slots(
     backend.will_stream(events.ROLE, events.delta(content="x"), 30)
     with caller.stream(headers={"x-api-key": "key-single"}):
         assert survivor.chat(key="key-single").status_code == 429
+        policy.write_text("broken: [")  # the successor starts with the policy in force
         psutil.Process(doomed).kill()
     eventually(lambda: survivor.chat(key="key-single").is_success, timeout=30)
     assert counted in survivor.get("/metrics", "key-admin").text

@@ -4,9 +4,11 @@ import logging
 import resource
 import threading
 import time
+from pathlib import Path
 
 import pytest
 
+from gateway.jobs import runner
 from gateway.store.base import StoreError
 from gateway.store.redis.address import RedisAddress
 from tests.support import events
@@ -134,12 +136,65 @@ def test_a_job_that_ends_during_an_outage_keeps_its_answer(new_redis, serve_on, 
     assert len(backend.received) == 1
 
 
+def test_a_job_that_outlasts_its_lease_in_an_outage_is_not_taken_away(
+    new_redis, serve_on, backend, monkeypatch
+):
+    monkeypatch.setattr(runner, "LEASE_S", 2.0)
+    redis = new_redis()
+    owner = serve_on(redis.url)
+    backend.will_stream(go := threading.Event(), *events.chat_stream("Kept"))
+    job = owner.chat(headers=ASYNC, store=True).headers["location"]
+    eventually(lambda: backend.received)
+    with redis.frozen():
+        time.sleep(2.5)
+    client, now = redis.client, time.time()
+    script = (Path(runner.__file__).parent / "jobs.lua").read_text()
+    assert client.eval(script, 1, "gateway:1:{jobs}:", "claim", "another", now, now + 2, 1) == []
+    go.set()
+    eventually(lambda: "Kept" in owner.get(job).text, timeout=20)
+
+
+def test_a_job_answered_at_once_as_redis_froze_is_not_run_again(new_redis, serve_on, backend):
+    redis = new_redis()
+    gateway = serve_on(redis.url)
+    with redis.frozen():
+        assert gateway.chat(headers=ASYNC).status_code == 200
+    eventually(lambda: is_ready(gateway), timeout=20)
+    eventually(lambda: not redis.client.keys("*:job:*"))
+    assert len(backend.received) == 1
+
+
+def test_a_burst_of_polls_is_no_outage(new_redis, serve_on, cleanup):
+    redis = new_redis()
+    gateway = serve_on(redis.url, redis_timeout="5s")
+    poll = b"GET /gateway/jobs/none HTTP/1.1\r\nx-api-key: key-a\r\n\r\n"
+    connections = [cleanup.enter_context(gateway.connect()) for _ in range(200)]
+    with redis.frozen():
+        for connection in connections:
+            connection.sendall(poll)
+        time.sleep(0.5)
+    assert {connection.recv(12) for connection in connections} == {b"HTTP/1.1 404"}
+
+
+def test_dead_workers_are_forgotten_and_live_requests_outlast_a_flush(new_redis, serve_on, backend):
+    redis, workers = new_redis(), "gateway:1:{limits:}:running"
+    redis.client.zadd(workers, {"killed long ago": 1})
+    gateway = serve_on(redis.url)
+    eventually(lambda: redis.client.zscore(workers, "killed long ago") is None)
+    backend.will_stream(events.ROLE, events.delta(content="x"), 30)
+    with gateway.stream(headers={"x-api-key": "key-single"}):
+        redis.client.flushall()
+        eventually(lambda: redis.client.keys("*single*running"))
+        assert gateway.chat(key="key-single").status_code == 429
+
+
 def test_a_full_redis_fails_no_request(new_redis, serve_on):
     redis = new_redis()
     gateway = serve_on(redis.url)
     redis.client.config_set("maxmemory", 1)
     assert all(gateway.chat(f"question {n}").is_success for n in range(5))
     assert "maxmemory" in eventually(lambda: gateway.get("/readyz").json()["store_error"])
+    assert gateway.get("/gateway/report").is_success
     redis.client.config_set("maxmemory", 0)
     eventually(lambda: reported(gateway) == 5)
 
@@ -161,6 +216,7 @@ def test_a_wrong_password_is_named_and_the_right_one_works(new_redis, serve_on):
         "redis://:hunter2@host:port",
         "redis://one,two",
         "redis://host/zero",
+        "rediss://host?ssl_cert_reqs=CERT_NONE",
         "redis+sentinel://:hunter2@host:26379",
         "redis+cluster://host/1",
         "redis://host?pasword=hunter2",

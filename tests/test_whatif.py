@@ -56,6 +56,14 @@ def test_effort_none_removes_reasoning(whatif):
     assert p95(team) == [100, 150]
 
 
+@pytest.mark.parametrize(("is_simple", "times"), [(True, [100, 150]), (False, [600, 650])])
+def test_a_lower_effort_for_simple_requests_is_predicted_for_those_alone(whatif, is_simple, times):
+    stages = {"prefill": 100, "reasoning": 500, "decode": 50}
+    made = record(stages, effort="high", looks_simple=is_simple)
+    big = "reasoning: true, efforts: [none, high]"
+    assert p95(whatif("route: {simple_effort: none}", [made], big=big)) == times
+
+
 def test_a_prefix_fix_keeps_the_fixed_cost(whatif):
     records = [reading(tokens, cacheable_share=0.9) for tokens in (1000, 2000, 4000)]
     assert p95(whatif("prefix: {move_volatile: true}", records)) == [140, 240]
@@ -75,6 +83,13 @@ def test_routing_says_what_it_cannot_tell_until_someone_has_used_the_model(whati
     assert "Nothing shows the speed of 'small'" in team["notes"][0]
     others = [reading(n, 10, team="b", model="small", decode_tps=400) for n in (100, 2000)]
     assert p95(whatif("route: {simple: small}", others)) == [110, 160]
+
+
+def test_taking_a_restraint_away_is_predicted_or_said_to_be_unknown(whatif):
+    kept = {"reasons": {"route": "it matches pattern 1 of 'never'"}, "looks_simple": True}
+    team = whatif("route: {simple: small}", [record(levers={"trim": "2"}, **kept)])
+    assert team["rerouted_share"] == 1
+    assert any("Trimmed prompts" in note for note in team["notes"])
 
 
 def test_a_raised_cap_is_said_to_be_unknown(whatif):

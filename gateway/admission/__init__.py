@@ -1,1 +1,1 @@
-"""Who may go on, and in what order."""
+"""Teams' limits, kept by one worker, by a gateway's workers, or by all gateways."""

@@ -42,11 +42,13 @@ elseif operation == 'settle' then
 
 elseif operation == 'renew' then
   -- Unless told to restore them, a request that has been settled meanwhile stays settled.
+  local restored = 0
+  redis.call('ZREMRANGEBYSCORE', running, 0, now)
   for i = 4, #ARGV do
     if ARGV[3] == '1' or redis.call('ZSCORE', running, ARGV[i]) then
-      redis.call('ZADD', running, now + lease_s, ARGV[i])
+      restored = restored + redis.call('ZADD', running, now + lease_s, ARGV[i])
     end
   end
   redis.call('EXPIRE', running, lease_s)
-  return redis.call('ZCARD', running)
+  return {redis.call('ZCARD', running), restored}
 end

@@ -1,11 +1,10 @@
 """Per-team limits on requests, tokens and concurrency, and keeping them within one process."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from gateway.errors import GatewayError
+from gateway.errors import GatewayError, too_many
 from gateway.policy.schema import Limits
 
 Settle = Callable[[int], None]  # to be called with the tokens really used, once the request ends
@@ -80,15 +79,3 @@ class LocalLimits:
         use = self._uses.get(name) or self._uses.setdefault(name, Use())
         use.take(limits, estimated_tokens, self._clock(), self._workers)
         return lambda used_tokens: use.settle((used_tokens - estimated_tokens) * self._workers)
-
-
-def retry_after(seconds: float) -> list[tuple[bytes, bytes]]:
-    return [
-        (b"retry-after", b"%d" % math.ceil(seconds)),
-        (b"retry-after-ms", b"%d" % math.ceil(seconds * 1000)),
-    ]
-
-
-def too_many(limit: str, wait_s: float) -> GatewayError:
-    message = f"Your team has reached its limit of {limit}. Try again in {math.ceil(wait_s)} s."
-    return GatewayError(429, "rate_limit_exceeded", message, headers=retry_after(wait_s))

@@ -14,7 +14,8 @@ from importlib.resources import files
 from typing import Any
 from urllib.parse import quote
 
-from gateway.admission.limits import Settle, Use, too_many
+from gateway.admission.limits import Settle, Use
+from gateway.errors import too_many
 from gateway.policy.schema import Limits
 from gateway.store.base import StoreError
 from gateway.store.redis.link import Link
@@ -49,7 +50,7 @@ class RedisLimits:
         self._numbers = itertools.count()
         self._allowances: dict[str, _Allowance] = {}
         self._unsettled: deque[tuple[_Allowance, str]] = deque(maxlen=_MOST_UNSETTLED)
-        self._allowance(_WORKERS).leases.add(self._worker)
+        self._all_counted_at = 0.0  # until then, other workers may still be coming back
 
     async def admit(self, name: str, limits: Limits, estimated_tokens: int) -> Settle:
         allowance = self._allowance(name)
@@ -83,7 +84,7 @@ class RedisLimits:
             while True:
                 outages = self._link.outages
                 with contextlib.suppress(StoreError):
-                    await self._renew(restore=outages != restored_after)
+                    await self._renew(after_outage=outages != restored_after)
                     restored_after = outages
                 await asyncio.sleep(_RENEW_INTERVAL_S)
         finally:
@@ -128,23 +129,23 @@ class RedisLimits:
         if lease or extra_tokens:
             self._call(allowance, "settle", lease, extra_tokens).add_done_callback(keep_if_failed)
 
-    async def _renew(self, *, restore: bool) -> None:
-        """With `restore`, Redis may have lost leases, or never have heard of them."""
-        if self._link.outage:
-            raise StoreError(self._link.outage)
+    async def _renew(self, *, after_outage: bool) -> None:
+        workers = self._allowance(_WORKERS)
+        counted, was_forgotten = await self._call(workers, "renew", 1, self._worker)
+        # Then Redis may have lost leases, or never have heard of them.
+        if restore := after_outage or bool(was_forgotten):
+            self._all_counted_at = now() + LEASE_S
+        if counted > self._all_workers or now() > self._all_counted_at:
+            self._all_workers = max(self._own_workers, counted)
         for _ in range(len(self._unsettled)):
             self._release(*self._unsettled.popleft())
-        workers = self._allowance(_WORKERS)
-        counted, *_ = await asyncio.gather(
-            self._call(workers, "renew", 1, self._worker),
+        await asyncio.gather(
             *(
                 self._call(allowance, "renew", int(restore), *allowance.leases)
                 for allowance in self._allowances.values()
-                if allowance.leases and allowance is not workers
-            ),
+                if allowance.leases
+            )
         )
-        if not restore:  # just after an outage, the others may not have reported yet
-            self._all_workers = max(self._own_workers, counted)
 
     def _call(self, allowance: _Allowance, operation: str, *values: Any) -> "asyncio.Future[Any]":
         return self._link.ask("EVAL", _SCRIPT, 2, *allowance.keys, operation, LEASE_S, *values)

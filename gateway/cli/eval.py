@@ -13,7 +13,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from gateway.cli.arguments import duration_argument
 from gateway.cli.eval_table import print_report
 from gateway.cli.failure import CommandError
-from gateway.cli.lab_support import as_command_errors, plain_console, share_argument
+from gateway.cli.lab_support import as_command_errors, share_argument
 from gateway.lab.evaluation.cases import Case, read_cases
 from gateway.lab.evaluation.journal import Journal, Result
 from gateway.lab.evaluation.report import Report, build_report
@@ -22,6 +22,7 @@ from gateway.lab.evaluation.variants import LEVERS, is_on
 from gateway.policy.compiled import Policy
 from gateway.policy.loader import load_policy
 from gateway.policy.problems import suggestion
+from gateway.reports.terminal import plain_console
 from gateway.settings import Settings
 from gateway.wire.jsoncodec import encode
 

@@ -1,9 +1,10 @@
 """An eval's report for a terminal."""
 
-from gateway.cli.lab_support import figures_table, plain_console
+from gateway.cli.lab_support import figures_table
 from gateway.lab.evaluation.comparison import Comparison, Time
 from gateway.lab.evaluation.report import Report
 from gateway.lab.intervals import Estimate
+from gateway.reports.terminal import plain_console
 
 
 def print_report(report: Report) -> None:

@@ -15,14 +15,12 @@ from gateway.policy.profiles import Profile
 from gateway.settings import Settings
 from gateway.timing.record import Record, new_record
 from gateway.timing.timeline import Timeline
-from gateway.wire.apis import DIALECTS
+from gateway.wire.apis import GENERATIONS, guess_api
 from gateway.wire.conversation import Conversation
 from gateway.wire.difference import where_they_part
 from gateway.wire.jsoncodec import Json, decode_request
 from gateway.wire.reasoning import effort_in_force
 from gateway.wire.request import Generation, Request
-
-_GENERATIONS = {d.api: d for d in DIALECTS.values() if issubclass(d, Generation)}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--policy", type=Path, metavar="FILE")
     parser.add_argument("--team", help="default: the first team with a rule for this request")
     parser.add_argument("--header", action="append", default=[], metavar="'NAME: VALUE'")
-    parser.add_argument("--api", choices=list(_GENERATIONS), help="default: told from the body")
+    parser.add_argument("--api", choices=list(GENERATIONS), help="default: told from the body")
     parser.add_argument("--format", choices=["text", "json"], default="text")
 
 
@@ -55,19 +53,13 @@ def _read_request(name: str, api: str | None, settings: Settings) -> Generation:
     try:
         content = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
         body = decode_request(content, settings.max_json_depth)
-        request = _GENERATIONS[api or _guess_api(body)](body)  # type: ignore[index]
+        request = GENERATIONS[api or guess_api(body)](body)
         request.validate()
     except OSError as error:
         raise CommandError(f"{name} cannot be read: {error.strerror}") from None
     except GatewayError as error:
         raise CommandError(f"{name}: {error.message}") from None
     return request
-
-
-def _guess_api(body: Json) -> str:
-    if "messages" in body:
-        return "messages" if "system" in body else "chat"
-    return "responses" if "input" in body else "completions" if "prompt" in body else "chat"
 
 
 def _plan(

@@ -5,7 +5,6 @@ import contextlib
 from collections.abc import Iterator
 
 from rich import box
-from rich.console import Console
 from rich.table import Table
 
 from gateway.cli.failure import CommandError
@@ -30,14 +29,6 @@ def as_command_errors() -> Iterator[None]:
         raise
     except OSError as error:
         raise CommandError(f"{error.filename}: {error.strerror}") from None
-
-
-def plain_console(*, stderr: bool = False) -> Console:
-    """Names and prompts are shown as they are, never read as markup."""
-    console = Console(highlight=False, markup=False, emoji=False, stderr=stderr)
-    if not console.is_terminal:
-        console.width = 120
-    return console
 
 
 def figures_table(*headings: str) -> Table:

@@ -117,8 +117,7 @@ def _policy(arguments: argparse.Namespace, settings: Settings) -> Policy:
     if settings.policy:
         return load_policy(settings.policy, settings)
     if settings.upstream:
-        key = settings.upstream_key.get_secret_value() if settings.upstream_key else None
-        return passthrough_policy(settings.upstream.get_secret_value(), key)
+        return passthrough_policy(settings.upstream, settings.upstream_key)
     raise CommandError("give --policy FILE or --upstream URL, to say where the model is")
 
 

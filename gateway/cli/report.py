@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from gateway.cli.arguments import duration_argument
+from gateway.cli.arguments import duration_argument, where_nothing_was
 from gateway.reports.spreadsheet import as_csv
 from gateway.reports.summary import build_report
 from gateway.reports.terminal import plain_console, print_report
@@ -32,7 +32,6 @@ def run(arguments: argparse.Namespace, settings: Settings) -> None:
             console.print("Simulated traffic from `gateway demo`.\n")
         print_report(report, console)
         if not report["teams"]:
-            where = "GATEWAY_DATA_DIR and GATEWAY_REDIS_URL"
-            console.print(f"Looked in {history}; set {where} as the server has them.")
+            console.print(where_nothing_was(history, arguments.team))
             if not arguments.demo and history_of(settings.for_demo()) != history:
                 console.print("For the demo's traffic, add --demo.")

@@ -32,7 +32,7 @@ def add_listening_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(arguments: argparse.Namespace, settings: Settings) -> None:
+def run(arguments: argparse.Namespace, settings: Settings) -> int:
     if arguments.policy and arguments.upstream:
         raise CommandError("give --policy or --upstream, not both: a policy names its own backends")
     configure_logging(settings)
@@ -47,7 +47,10 @@ def run(arguments: argparse.Namespace, settings: Settings) -> None:
     listener = open_port(settings)
     log.info("Serving policy %s at %s/v1", policy.current.hash, url_of(listener))
     log.info("Records go to %s.", history)
-    (supervise if settings.workers > 1 else serve)(settings, listener)
+    if settings.workers > 1:
+        return supervise(settings, listener)
+    serve(settings, listener)
+    return 0
 
 
 def open_port(settings: Settings) -> socket.socket:

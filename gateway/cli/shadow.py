@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from gateway.cli.arguments import duration_argument
+from gateway.cli.arguments import duration_argument, of_team
 from gateway.cli.failure import CommandError
 from gateway.cli.lab_support import as_command_errors
 from gateway.lab.evaluation.checks import normalised
@@ -18,11 +18,12 @@ from gateway.policy.compiled import DEFAULT_TEAM
 from gateway.policy.loader import load_policy
 from gateway.settings import Settings
 from gateway.store.pairs import Pair, PairStore
-from gateway.wire.apis import DIALECTS
+from gateway.wire.apis import CONVERSATIONS
 from gateway.wire.conversation import Conversation
 from gateway.wire.jsoncodec import Json, encode
 
 _JUDGE_TIMEOUT_S = 300
+_MOST_FAILURES_IN_A_ROW = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +40,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> None:
         count = asyncio.run(_export(store, arguments, settings))
     if not count:
         raise CommandError(
-            f"no pairs in {store.path}; a rule needs route.shadow,"
+            f"no pairs{of_team(arguments.team)} in {store.path}; a rule needs route.shadow,"
             " and GATEWAY_DATA_DIR must be as the server has it"
         )
     if not arguments.judge:
@@ -48,7 +49,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> None:
 
 
 async def _export(store: PairStore, arguments: argparse.Namespace, settings: Settings) -> int:
-    count, judge = 0, None
+    count, failures, judge = 0, 0, None
     teams: tuple[str, ...] = (DEFAULT_TEAM,)
     async with contextlib.AsyncExitStack() as stack:
         if arguments.judge:
@@ -61,25 +62,24 @@ async def _export(store: PairStore, arguments: argparse.Namespace, settings: Set
             teams = policy.teams or teams
         since = time.time() - arguments.since if arguments.since else 0
         for pair in store.scan(since, arguments.team):
-            request = _request_of(pair)
+            request = CONVERSATIONS[pair.api](pair.request)
             small, large = pair.small.answer, pair.large.answer
-            passed = normalised(small) == normalised(large)
+            passed, labeller = normalised(small) == normalised(large), "equal answers"
             if judge and not passed:
                 team = pair.team if pair.team in teams else teams[0]  # it may have been removed
                 try:
                     passed = await judge.passes(request, team, small, large)
                 except UnansweredError as error:
-                    raise CommandError(f"{pair.id} could not be graded: {error}") from None
+                    failures += 1
+                    if failures >= _MOST_FAILURES_IN_A_ROW:
+                        raise CommandError(f"{pair.id} could not be graded: {error}") from None
+                    print(f"{pair.id} is left out: {error}", file=sys.stderr)
+                    continue
+                failures, labeller = 0, f"judge {arguments.judge}"
             if request.question().strip() and large.strip():
-                labeller = f"judge {arguments.judge}" if judge else "equal answers"
                 sys.stdout.buffer.write(encode(_row(pair, request, passed, labeller)) + b"\n")
                 count += 1
     return count
-
-
-def _request_of(pair: Pair) -> Conversation:
-    dialects = (d for d in DIALECTS.values() if issubclass(d, Conversation) and d.api == pair.api)
-    return next(dialects)(pair.request)
 
 
 def _row(pair: Pair, request: Conversation, passed: bool, labeller: str) -> Json:

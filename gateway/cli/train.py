@@ -2,12 +2,14 @@
 
 import argparse
 import json
+import sys
 from pathlib import Path
 
 from gateway.cli.failure import CommandError
-from gateway.cli.lab_support import as_command_errors, figures_table, plain_console, share_argument
+from gateway.cli.lab_support import as_command_errors, figures_table, share_argument
 from gateway.lab.training.curve import Point
 from gateway.lab.training.outcomes import read_outcomes
+from gateway.reports.terminal import plain_console
 from gateway.settings import Settings
 from gateway.wire.jsoncodec import Json, encode
 
@@ -34,7 +36,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> None:
     try:
         from gateway.lab.training.fitting import train
     except ImportError as error:
-        extra = "pip install '.[train]' in a clone"
+        extra = f"{sys.executable} -m pip install '.[train]' in a clone"
         raise CommandError(f"training needs {error.name}; run: {extra}") from None
     output: Path = arguments.output
     if output.resolve() == arguments.outcomes.resolve():

@@ -9,12 +9,12 @@ import msgspec
 from rich.padding import Padding
 from rich.text import Text
 
-from gateway.cli.arguments import duration_argument
+from gateway.cli.arguments import duration_argument, where_nothing_was
 from gateway.cli.failure import CommandError
 from gateway.policy.loader import load_policy
 from gateway.reports.content import RANKS, Table
+from gateway.reports.speed import Speed
 from gateway.reports.terminal import plain_console, print_table
-from gateway.reports.trip import Speed
 from gateway.reports.whatif import predict
 from gateway.reports.words import duration, percent, printable
 from gateway.settings import Settings
@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> None:
     elif prediction["teams"]:
         _print(prediction)
     else:
-        print(f"No requests to replay in this period. Looked in {history}.")
+        print("No requests to replay in this period.", where_nothing_was(history, arguments.team))
 
 
 def _speeds(path: Path) -> dict[str, Speed]:
@@ -66,7 +66,9 @@ def _speeds(path: Path) -> dict[str, Speed]:
         raise CommandError(f"{path} cannot be read: {error.strerror}") from None
     except msgspec.DecodeError as error:
         raise CommandError(f"{path} is not from `gateway probe --format json`: {error}") from None
-    return {found.model: found.speed for found in probed.models if found.speed}
+    if speeds := {found.model: found.speed for found in probed.models if found.speed}:
+        return speeds
+    raise CommandError(f"{path} holds no prefill speed; probe without --decode-only")
 
 
 def _print(prediction: dict[str, Any]) -> None:

@@ -48,7 +48,6 @@ class Client:
         self._spoke = False
         self._is_gone = False
         self._is_writing = False
-        self._stuck_s = self._longest_stuck_s = 0.0
         self._sharers = 0
         self._handler: asyncio.Task[object] | None = None
         self._watcher: asyncio.Task[None] | None = None
@@ -58,11 +57,9 @@ class Client:
     def watch(self, settings: Settings, stream_headers: Callable[[], Headers] | None) -> None:
         """From now on, cancel the calling task if the client leaves.
 
-        With `stream_headers`, a long silence is broken by a comment, and a client that reads
-        nothing for long counts as gone: it would hold a backend's slot for ever.
+        With `stream_headers`, a long silence is broken by a comment.
         """
         loop, patience_s = asyncio.get_running_loop(), settings.hold_headers
-        self._longest_stuck_s = settings.request_timeout
         self._handler = asyncio.current_task(loop)
         if call_at_end := self.scope.get(ON_END):
             call_at_end(self._ended)
@@ -88,7 +85,7 @@ class Client:
         """Waits while the client is behind, which in turn stops the reading of its backend."""
         self._spoke = self._is_writing = True
         await self._send({"type": "http.response.body", "body": data, "more_body": True})
-        self._is_writing, self._stuck_s = False, 0.0
+        self._is_writing = False
 
     async def end_stream(self, data: bytes) -> None:
         self._answered = True
@@ -126,11 +123,6 @@ class Client:
         self._stop_if_unwanted()
 
     def _tick(self, patience_s: float, stream_headers: Callable[[], Headers]) -> None:
-        self._stuck_s += patience_s * self._is_writing
-        if self._stuck_s > self._longest_stuck_s:
-            self._is_gone, self._sharers = True, 0
-            self._stop_if_unwanted()
-            return
         if not (self._spoke or self._answered or self._is_writing):
             self._reminder = asyncio.create_task(self._keep_alive(stream_headers))
         self._spoke = False

@@ -3,9 +3,9 @@
 import asyncio
 import re
 import time
+from collections import deque
 
-from gateway.admission.limits import too_many
-from gateway.errors import NO_RETRY, GatewayError
+from gateway.errors import NO_RETRY, GatewayError, too_many
 from gateway.exchange import Exchange
 from gateway.jobs.base import Job, JobStore
 from gateway.levers.plan import SKIPPED
@@ -34,6 +34,7 @@ class JobDesk:
     def __init__(self, settings: Settings, store: JobStore) -> None:
         self.store = store
         self.news = asyncio.Event()  # for this worker's runner; the others find out by polling
+        self.withdrawn: deque[str] = deque(maxlen=10_000)  # answered at once, and perhaps stored
         self._settings = settings
 
     async def accept(self, exchange: Exchange) -> bool:
@@ -67,6 +68,8 @@ class JobDesk:
             if error.may_have_worked and not job.repeatable:
                 message = f"It is not known whether job {job.id} was stored. Poll it to find out."
                 raise GatewayError(503, "store_unavailable", message, headers=NO_RETRY) from None
+            if error.may_have_worked:
+                self.withdrawn.append(job.id)
             exchange.decide("jobs", SKIPPED, "the job could not be stored")
             return False
         record.route = ROUTE

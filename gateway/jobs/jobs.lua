@@ -76,6 +76,11 @@ end
 
 function operations.claim(lease, now, lease_ends, count)
   local claimed = {}
+  -- After a silence, leases may have run out only because nobody could renew them.
+  if now - (redis.call('GETSET', key('asked-at'), now) or now) > 2 then
+    redis.call('SET', key('held-until'), lease_ends)
+  end
+  if tonumber(redis.call('GET', key('held-until')) or 0) > tonumber(now) then return claimed end
   for _ = 1, tonumber(count) do
     local id, line = next_in_turn(now)
     if not id then break end

@@ -10,6 +10,7 @@ from gateway.jobs.base import Job
 from gateway.store.redis.link import Link
 
 _SCRIPT = files(__package__).joinpath("jobs.lua").read_text()
+_QUICK_UP_TO = 256 * 1024  # a larger job would hold up the limits that travel with it
 _BINARY = ("headers", "request", "result")
 
 
@@ -22,8 +23,10 @@ class RedisJobs:
         return True
 
     async def add(self, job: Job, most_unfinished: int) -> bool:
-        fields = _fields(job, Job.__slots__)
-        return bool(await self._call("add", job.id, job.team, job.due_at, most_unfinished, *fields))
+        arguments = (job.id, job.team, job.due_at, most_unfinished, *_fields(job, Job.__slots__))
+        if len(job.request or b"") > _QUICK_UP_TO:
+            return bool(await self._call("add", *arguments))
+        return bool(await self._link.ask(*self._command("add", *arguments)))
 
     async def get(self, job_id: str, team: str) -> Job | None:
         fields = await self._call("get", job_id.encode(errors="replace"))
@@ -49,9 +52,11 @@ class RedisJobs:
         await self._call("expire", finished_before)
 
     async def _call(self, operation: str, *arguments: Any) -> Any:
-        base = self._link.address.key("jobs")
-        (result,) = await self._link.run(("EVAL", _SCRIPT, 1, base, operation, *arguments))
+        (result,) = await self._link.run(self._command(operation, *arguments))
         return result
+
+    def _command(self, operation: str, *arguments: Any) -> tuple[Any, ...]:
+        return ("EVAL", _SCRIPT, 1, self._link.address.key("jobs"), operation, *arguments)
 
 
 def _fields(job: Job, names: Iterable[str]) -> list[Any]:

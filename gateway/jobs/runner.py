@@ -97,6 +97,9 @@ class JobRunner:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _tend(self) -> None:
+        while withdrawn := self._desk.withdrawn:
+            await self._store.delete(withdrawn[0])
+            withdrawn.popleft()
         now = time.time()
         if ids := list(self._running):
             ours = await self._store.renew(self._lease, ids, now + LEASE_S)

@@ -15,7 +15,7 @@ from gateway.planning import Planner
 from gateway.policy.addresses import Address
 from gateway.policy.compiled import Model, Policy
 from gateway.policy.levers import Levers
-from gateway.reports.trip import speed_of
+from gateway.reports.speed import speed_of
 from gateway.settings import Settings
 from gateway.timing import measures
 from gateway.timing.generation import time_call, time_decoding
@@ -28,7 +28,6 @@ from gateway.upstream.via import extend_via
 from gateway.wire.chat.request import ChatRequest
 from gateway.wire.content import text_of
 from gateway.wire.jsoncodec import Json
-from gateway.wire.overrun import tolerated
 from gateway.wire.request import Generation
 from gateway.wire.tokens import estimate_tokens
 
@@ -151,24 +150,15 @@ class Probe:
             call, plan.request, self._settings, limit=limit, limit_is_ours=False, buffered=True
         )
         try:
-            async with asyncio.timeout(self._trials.timeout_s):
-                await attempt.begin()
-                while not attempt.reply.ended:
-                    await attempt.read()
-            await attempt.release()
+            await attempt.complete(self._trials.timeout_s)
         except TimeoutError:
             message = f"No whole answer came within {self._trials.timeout_s:g} s (--timeout)."
             raise GatewayError(504, "timeout", message) from None
         finally:
-            call.close()
             self._on_done()
-        usage, moments = attempt.reply.usage, call.moments
-        record.outcome, record.finish_reason = "ok", attempt.reply.finish_reason
-        record.input_tokens, record.cached_tokens = usage.input, usage.cached
-        record.output_tokens, record.reasoning_tokens = usage.output, usage.reasoning
-        record.backend_ms = attempt.reply.backend_ms
-        record.limit_ignored = attempt.reply.was_cut_off or (usage.output or 0) > tolerated(limit)
-        if usage.output is None:
+        record.outcome, moments = "ok", call.moments
+        attempt.note_outcome(record)
+        if record.output_tokens is None:
             _estimate_usage(record, prompt, attempt.reply.document())
         time_call(timeline, moments, moments.ended or now())
         time_decoding(timeline, moments)

@@ -13,7 +13,7 @@ from gateway.wire.paths import get_path, with_path, without_path
 from gateway.wire.request import LIMIT_FIELDS
 from gateway.wire.tokens import TOKENS_PER_IMAGE, TOKENS_PER_TURN, estimate_tokens
 
-_ASSUMED_CONTEXT_TOKENS = 8192
+ASSUMED_CONTEXT_TOKENS = 8192
 _ASSUMED_ANSWER_TOKENS = 1024
 # The client's code relies on these, so they cannot simply be removed.
 _ESSENTIAL_FIELDS = frozenset(
@@ -53,7 +53,7 @@ def obstacle(request: Conversation, source: Model, target: Model, added_tokens: 
             return "may refuse this request's vendor-specific fields"
     if profile.tools_need_effort_none and request.tools and "none" not in profile.efforts:
         return "takes no tools on this API"
-    room = (profile.context_tokens or _ASSUMED_CONTEXT_TOKENS) - added_tokens
+    room = (profile.context_tokens or ASSUMED_CONTEXT_TOKENS) - added_tokens
     if "vision" in needs:
         room -= TOKENS_PER_IMAGE * request.image_count()
     return (

@@ -41,7 +41,10 @@ class BudgetKeeper:
     def hold(self, exchange: Exchange) -> None:
         """Replace the exchange's plan if it would miss."""
         plan, record = cast("Plan[Generation]", exchange.plan), exchange.record
-        budget = (plan.rehearsal or plan).levers.budget or Budget()
+        budget = (plan.rehearsal or plan).levers.budget
+        if budget is None and BUDGET_HEADER not in exchange.client.headers:
+            return
+        budget = budget or Budget()
         target_s = min(filter(None, (budget.ttft, _asked_for(exchange))), default=None)
         record.budget_ms = target_s and round(target_s * 1000, 3)
         exchange.on_settled(lambda: self._learn(exchange))

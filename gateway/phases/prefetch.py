@@ -4,9 +4,8 @@ import asyncio
 import contextlib
 from typing import cast
 
-from gateway.admission.limits import too_many
 from gateway.bounded import LRU
-from gateway.errors import GatewayError
+from gateway.errors import GatewayError, too_many
 from gateway.exchange import Exchange
 from gateway.levers.plan import Plan
 from gateway.phases.admission import Admission

@@ -93,6 +93,9 @@ class _Reader:
         if stray := re.search("^ *\xa0|^[^#\n]*?:\xa0", text, re.MULTILINE):
             line = text.count("\n", 0, stray.end()) + 1
             raise self._fatal(line, "a non-breaking space is used; type an ordinary one")
+        if fence := re.search("^```", text, re.MULTILINE):
+            line = text.count("\n", 0, fence.start()) + 1
+            raise self._fatal(line, "a Markdown fence was pasted along; remove the ``` lines")
         root = self._compose(_VARIABLE.sub(self._hold_place, text))
         if not isinstance(root, yaml.MappingNode):
             raise self._fatal(1, "a policy starts with 'version: 1' and a 'backends:' section")

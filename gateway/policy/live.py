@@ -12,6 +12,7 @@ from gateway.policy.compiled import Policy
 from gateway.policy.loader import parse_policy, passthrough_policy, read_policy_file
 from gateway.policy.problems import PolicyError, Problem
 from gateway.settings import Settings
+from gateway.workers import Seat
 
 log = logging.getLogger(__name__)
 
@@ -33,14 +34,21 @@ def _collector_paused() -> Iterator[None]:
 class LivePolicy:
     """A request reads `current` once and keeps it, so a reload never touches one in flight."""
 
-    def __init__(self, settings: Settings, fixed: Policy | None = None) -> None:
+    def __init__(
+        self, settings: Settings, fixed: Policy | None = None, seat: Seat | None = None
+    ) -> None:
+        self._seat = seat
         self._settings = settings
         self._path = None if fixed else settings.policy
         self._applied: bytes | str = b""
         self.problems: list[Problem] = []  # why the file is not the policy in force
         if self._path:
-            self._applied = read_policy_file(self._path, settings.max_policy_size)
+            # A worker that replaces another starts with what is in force: the file may be broken.
+            in_force = seat.policy if seat else b""
+            self._applied = in_force or read_policy_file(self._path, settings.max_policy_size)
             self.current = self._parse(self._applied, self._path)
+            if seat and not in_force:
+                seat.policy = self._applied
         else:
             self.current = self._guarded(fixed or self._passthrough(), "gateway")
 
@@ -80,6 +88,8 @@ class LivePolicy:
             log.error("The edit was not applied; policy %s stays in force.", self.current.hash)
         else:
             self.problems = []
+            if self._seat and isinstance(content, bytes):
+                self._seat.policy = content
             log.info("Reloaded %s; policy %s is in force.", path, self.current.hash)
             self.log_warnings()
 
@@ -91,9 +101,7 @@ class LivePolicy:
         if upstream is None:
             message = "give --policy FILE or --upstream URL, or try `gateway demo`"
             raise PolicyError([Problem("gateway", None, message)])
-        return passthrough_policy(
-            upstream.get_secret_value(), key.get_secret_value() if key else None
-        )
+        return passthrough_policy(upstream, key)
 
     def _guarded(self, policy: Policy, file: str) -> Policy:
         host = self._settings.host

@@ -4,6 +4,8 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from pydantic import SecretStr
+
 from gateway.policy.compiled import Policy
 from gateway.policy.compiler import compile_policy
 from gateway.policy.document import Document, read_document
@@ -35,8 +37,10 @@ def load_policy(path: Path, settings: Settings) -> Policy:
     return parse_policy(read_policy_file(path, settings.max_policy_size), path, settings)
 
 
-def passthrough_policy(upstream: str, key: str | None) -> Policy:
+def passthrough_policy(upstream: SecretStr, key: SecretStr | None) -> Policy:
     """The policy behind `--upstream`: one backend and no lever, so no answer changes."""
-    backend = {"url": upstream, **({"api_key": key} if key else {})}
+    backend = {"url": upstream.get_secret_value()}
+    if key:
+        backend["api_key"] = key.get_secret_value()
     document = Document("--upstream", {"version": 1, "backends": {"upstream": backend}})
     return compile_policy(validate(document), document)

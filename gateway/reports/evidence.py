@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
 
-from gateway.reports.trip import Speed, Trip, percentile, speed_of
+from gateway.reports.speed import Speed, speed_of
+from gateway.reports.trip import Trip, percentile
 from gateway.store.rollup import Rollup
 from gateway.timing.record import Record
 

@@ -11,19 +11,15 @@ from typing import Any
 from msgspec.structs import replace
 
 from gateway.errors import GatewayError
+from gateway.levers.fit import ASSUMED_CONTEXT_TOKENS
 from gateway.planning import Planner
 from gateway.policy.compiled import Model, Policy
 from gateway.policy.levers import Levers
-from gateway.policy.profiles import EFFORTS
+from gateway.policy.profiles import EFFORTS, Effort
+from gateway.policy.routing import Route
 from gateway.reports.figures import RANKS, SMALL_SAMPLE
-from gateway.reports.trip import (
-    Speed,
-    Trip,
-    percentile,
-    speed_of,
-    visible_tokens,
-    with_answer_cut,
-)
+from gateway.reports.speed import Speed, speed_of
+from gateway.reports.trip import Trip, percentile, visible_tokens, with_answer_cut
 from gateway.timing import measures
 from gateway.timing.record import Record
 from gateway.timing.timeline import Timeline
@@ -105,8 +101,14 @@ class Replay:
         self._note_unknowns(record, levers)
         if record.replayed:
             return recorded
-        model = self._route(record, asked, levers)
-        limit, effort = self._plan(record, model, levers)
+        is_simple = self._is_simple(record, levers.route) if levers.route else False
+        model = self._route(record, asked, levers.route, is_simple)
+        ceilings = (
+            levers.max_effort,
+            levers.route.simple_effort if levers.route and is_simple else None,
+        )
+        ceiling = min(filter(None, ceilings), key=EFFORTS.index, default=None)
+        limit, effort = self._plan(record, model, levers, ceiling)
         trip = self._prepare(trip, levers)
         trip = self._read_prompt(trip, model.name, levers)
         trip, thoughts = self._reason(trip, model, effort)
@@ -121,33 +123,39 @@ class Replay:
             is_cut_off = False
         return _Outcome(trip, model.name, is_cut_off)
 
-    def _route(self, record: Record, asked: Model, levers: Levers) -> Model:
-        route = levers.route
+    def _is_simple(self, record: Record, route: Route) -> bool:
+        if route.model_fields_set - {"simple", "simple_effort"}:
+            self._notes["Routing is as recorded, or by the built-in router at its defaults."] += 1
+        if measures.was_routed(record) or "route" in record.observed:
+            return True
+        if "route" in record.reasons and not record.observed:  # the live router kept it large
+            if not record.looks_simple or record.policy == self._policy.hash:
+                return False
+            if route.model_fields_set - {"simple", "simple_effort"}:
+                return False
+            self._notes["What the old rule's own routing settings kept large now goes small."] += 1
+        if record.looks_simple is not None:
+            return record.looks_simple
+        if self._own.simple:
+            return self._chance.choice(self._own.simple)
+        self._notes["No record says which requests are simple, so none is rerouted."] += 1
+        return False
+
+    def _route(self, record: Record, asked: Model, route: Route | None, is_simple: bool) -> Model:
         if route is None or route.simple is None:
             if record.attempts > 1 and not measures.was_routed(record):  # it failed over
                 with contextlib.suppress(GatewayError):
                     return self._policy.model(record.model or "")
             return asked
         small = self._policy.models[route.simple]
-        if route.model_fields_set - {"simple"}:
-            self._notes["Routing is as recorded, or by the built-in router at its defaults."] += 1
-        if measures.was_routed(record) or record.observed.get("route") == small.name:
-            is_simple = True
-        elif "route" in record.reasons and not record.observed:
-            is_simple = False  # the live router saw it, and kept it
-        elif record.looks_simple is not None:
-            is_simple = record.looks_simple
-        elif self._own.simple:
-            is_simple = self._chance.choice(self._own.simple)
-        else:
-            self._notes["No record says which requests are simple, so none is rerouted."] += 1
-            is_simple = False
-        fits = (record.input_tokens or 0) < (small.profile.context_tokens or 8192)
+        fits = (record.input_tokens or 0) < (small.profile.context_tokens or ASSUMED_CONTEXT_TOKENS)
         return small if is_simple and (fits or record.model == small.name) else asked
 
-    def _plan(self, record: Record, model: Model, levers: Levers) -> tuple[int | None, str | None]:
+    def _plan(
+        self, record: Record, model: Model, levers: Levers, ceiling: Effort | None
+    ) -> tuple[int | None, str | None]:
         """The output limit and the effort, from the live planner on a request with no text."""
-        key = (model.name, levers.max_tokens, levers.reasoning_headroom, levers.max_effort)
+        key = (model.name, levers.max_tokens, levers.reasoning_headroom, ceiling)
         if (known := self._planned.get((key, record.asked_limit, record.effort))) is not None:
             return known
         body: dict[str, Any] = {"model": model.name, "messages": [{"role": "user", "content": ""}]}
@@ -294,6 +302,8 @@ class Replay:
             or (levers.moderation and levers.moderation.output),
             "the number of passages": levers.retrieval or record.passages,
         }
+        if "trim" in record.levers and not levers.trim:
+            self._notes["Trimmed prompts would be whole, and slower by nobody knows how much."] += 1
         for what in (what for what, applies in unknown.items() if applies):
             self._notes[f"Any change to {what} is left out of the prediction."] += 1
         if levers.stream == "require" and not record.streamed:

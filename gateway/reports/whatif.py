@@ -8,10 +8,8 @@ from typing import Any
 from gateway.policy.compiled import Policy
 from gateway.reports.reading import HEADLINE, Reader
 from gateway.reports.replay import Experience, Replay
-from gateway.reports.trip import (
-    Speed,
-    trips_of,
-)
+from gateway.reports.speed import Speed
+from gateway.reports.trip import trips_of
 from gateway.store.base import History
 
 _SAMPLE = 5000  # for each team

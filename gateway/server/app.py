@@ -24,7 +24,7 @@ from gateway.workers import Seat
 def create_app(
     settings: Settings, policy: LivePolicy | None = None, seat: Seat | None = None
 ) -> ASGIApp:
-    live = policy or LivePolicy(settings)
+    live = policy or LivePolicy(settings, seat=seat)
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Runtime]]:

@@ -6,6 +6,7 @@ costs each request a timer, an extra packet and a task to notice the client leav
 
 import asyncio
 import functools
+import math
 from collections import deque
 from typing import Any, cast
 from urllib.parse import unquote
@@ -29,7 +30,7 @@ class HttpProtocol(asyncio.Protocol):
 
     def __init__(
         self,
-        header_timeout_s: float,
+        timeout_s: float,
         config: uvicorn.Config,
         server_state: ServerState,
         app_state: dict[str, Any],
@@ -40,7 +41,7 @@ class HttpProtocol(asyncio.Protocol):
         self._app = config.loaded_app
         self._server = server_state
         self._app_state = app_state
-        self._header_timeout_s = header_timeout_s
+        self._timeout_s = timeout_s
         self._parser: Any = self._new_parser()
         self._url = b""
         self._headers: list[tuple[bytes, bytes]] = []
@@ -53,6 +54,7 @@ class HttpProtocol(asyncio.Protocol):
         self._deadline = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._times_headers = False
+        self._stall_timer: asyncio.TimerHandle | None = None
 
     # The transport's side
 
@@ -79,17 +81,20 @@ class HttpProtocol(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._server.connections.discard(cast("Any", self))
-        if self._timer:
-            self._timer.cancel()
+        for timer in filter(None, (self._timer, self._stall_timer)):
+            timer.cancel()
         if self._answering:
             self._answering.end()
         self._parser = self._arriving = self._answering = self._waiting = None
 
     def pause_writing(self) -> None:
         self.is_backed_up = True
+        self._watch_reading(math.inf)
 
     def resume_writing(self) -> None:
         self.is_backed_up = False
+        if self._stall_timer:
+            self._stall_timer.cancel()
         if self._answering:
             self._answering.drained()
 
@@ -202,20 +207,30 @@ class HttpProtocol(asyncio.Protocol):
     def _time_headers(self) -> None:
         if self._timer:
             self._timer.cancel()
-        self._times_headers, self._deadline = True, self.loop.time() + self._header_timeout_s
+        self._times_headers, self._deadline = True, self.loop.time() + self._timeout_s
         self._timer = self.loop.call_at(self._deadline, self._check_deadline)
 
     def _check_deadline(self) -> None:
         self._timer = None
         if self._answering:
             return
+        if self.is_backed_up:  # it is still taking its last reply
+            self._deadline = self.loop.time() + _KEEP_ALIVE_S
         if self.loop.time() < self._deadline - 0.002:  # uvloop's timers count milliseconds
             self._timer = self.loop.call_at(self._deadline, self._check_deadline)
         elif self._times_headers:
-            message = f"The request's headers did not arrive within {self._header_timeout_s:g} s."
+            message = f"The request's headers did not arrive within {self._timeout_s:g} s."
             self._refuse(408, "request_timeout", message)
         else:
-            self.transport.abort()  # closing would wait for a client that does not read
+            self.transport.close()
+
+    def _watch_reading(self, unsent_before: float) -> None:
+        """A client that reads nothing would hold its socket, and a backend's slot, for ever."""
+        unsent = self.transport.get_write_buffer_size()
+        if unsent < unsent_before:
+            self._stall_timer = self.loop.call_later(self._timeout_s, self._watch_reading, unsent)
+        else:
+            self.transport.abort()
 
     def _refuse(self, status: int, code: str, message: str) -> None:
         answering = self._answering

@@ -17,7 +17,7 @@ from gateway.policy.compiled import Caller
 from gateway.policy.live import LivePolicy
 from gateway.server.telemetry import telemetry
 from gateway.settings import Settings
-from gateway.shadow import shadowing
+from gateway.shadow import Shadower
 from gateway.state import shared_state
 from gateway.store.bookkeeper import Bookkeeper
 from gateway.telemetry.metrics import Metrics
@@ -54,10 +54,11 @@ async def running(
         stack.callback(pipeline.preparation.prefetched.cancel_all)
         metrics = Metrics(state.books, seat)
         await stack.enter_async_context(telemetry(settings, metrics, pipeline))
-        await stack.enter_async_context(shadowing(settings, pool, pipeline))
+        pipeline.observers.append(shadower := Shadower(settings, pool))
+        stack.push_async_callback(shadower.close)
         jobs = JobRunner(settings, policy, pipeline.jobs, pipeline.services, pipeline.handle)
         chores = _chores(settings, policy, state.books, pipeline)
-        await stack.enter_async_context(in_background(*chores, jobs.run()))
+        await stack.enter_async_context(in_background(*chores, shadower.sweep(), jobs.run()))
         # A small folder is searchable from the first request; a large one is not waited for.
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_INDEXING_WAIT_S):

@@ -15,11 +15,12 @@ from gateway.workers import Seat, seats_for
 
 log = logging.getLogger(__name__)
 
-_STARTING_S = 10  # a worker that dies sooner may never have started, so the next one waits
-_PAUSE_S = 1
+_STARTING_S = 10  # a worker that fails sooner is taken never to have served
+_MOST_STILLBORN = 3  # for each seat, before the gateway gives up
 
 
-def supervise(settings: Settings, listener: socket.socket) -> None:
+def supervise(settings: Settings, listener: socket.socket) -> int:
+    """Return the exit status."""
     context = multiprocessing.get_context("spawn")
     seats: Sequence[Seat | None] = [None] * settings.workers
     try:
@@ -36,16 +37,18 @@ def supervise(settings: Settings, listener: socket.socket) -> None:
         return worker, time.monotonic()
 
     workers = [start(place) for place in range(settings.workers)]
-    while not signals:
+    stillborn = 0
+    while not signals and stillborn < _MOST_STILLBORN * len(workers):
         wait([worker.sentinel for worker, _ in workers], timeout=0.1)
         for place, (worker, started) in enumerate(workers):
             if not (worker.is_alive() or signals):
                 log.error("A worker ended with status %s, and is replaced.", worker.exitcode)
-                if time.monotonic() - started < _STARTING_S:
-                    time.sleep(_PAUSE_S)
+                is_stillborn = time.monotonic() - started < _STARTING_S and worker.exitcode == 1
+                stillborn = stillborn + 1 if is_stillborn else 0
                 workers[place] = start(place)
     listener.close()  # or connections would queue here once the workers have closed theirs
     for worker, _ in workers:
         worker.terminate()
     for worker, _ in workers:
         worker.join()
+    return 0 if signals else 1

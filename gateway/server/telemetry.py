@@ -12,7 +12,7 @@ from gateway.settings import Settings
 from gateway.telemetry.conditions import Conditions
 from gateway.telemetry.logs import RequestLog
 from gateway.telemetry.metrics import Metrics
-from gateway.telemetry.rehearsal import Rehearsal
+from gateway.telemetry.whatif_notes import WhatIfNotes
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ async def telemetry(
 ) -> AsyncIterator[None]:
     async with contextlib.AsyncExitStack() as stack:
         # Those that add to the record come before those that pass it on.
-        pipeline.observers += [Conditions(settings.workers), Rehearsal(), metrics]
+        pipeline.observers += [Conditions(settings.workers), WhatIfNotes(), metrics]
         chores = [metrics.keep_publishing()]
         if any(map(os.environ.get, _TRACE_ENDPOINTS)):
             try:

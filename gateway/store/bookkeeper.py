@@ -139,16 +139,17 @@ class Bookkeeper:
             await asyncio.sleep(_PRUNE_INTERVAL_S)
 
     async def _keep_rolling_up(self) -> None:
-        # Records must be in the rollups before their number pushes them out.
+        # Records must be in the rollups before their number can push them out.
         due = min(_MAX_LOOSE, self._settings.records_kept // 4 + 1)
         while True:
             await asyncio.sleep(_ROLL_UP_INTERVAL_S)
             try:
-                if self.failure is None and await self.store.claim_roll_up(due):
+                if await self.store.claim_roll_up(due):
                     await run_aside(self.store.history.roll_up)
             except StoreError as error:
                 if self.failure is None:
                     log.warning("Records cannot be summarised, so reports are slower: %s", error)
+                if self.store.outage is None:
                     await asyncio.sleep(_AFTER_FAILED_ROLL_UP_S)
 
     async def _write_pending(self) -> None:

@@ -3,6 +3,7 @@
 from gateway.timing.record import Record
 
 PREFETCH_ROUTE = "/gateway/prefetch"
+AT_THE_LIMIT = ("length", "max_tokens", "max_output_tokens", "incomplete")
 _GENERATING = frozenset(
     {"/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/completions"}
 )
@@ -56,9 +57,9 @@ def shows_model_speed(record: Record) -> bool:
 
 def was_capped(record: Record) -> bool:
     """Cut off by a rule's cap, as opposed to the client's own limit."""
-    cut = record.finish_reason in ("length", "max_tokens", "max_output_tokens", "incomplete")
-    return cut and "cap" in record.levers
+    return record.finish_reason in AT_THE_LIMIT and "cap" in record.levers
 
 
 def was_routed(record: Record) -> bool:
-    return "route" in record.levers and record.levers["route"] == record.model != record.asked_model
+    """To the small tier, which may be the same model at a lower effort."""
+    return "route" in record.levers and record.levers["route"] == record.model

@@ -6,10 +6,12 @@ import re
 
 from gateway.errors import NO_RETRY, GatewayError
 from gateway.settings import Settings
+from gateway.timing.record import Record
 from gateway.timing.timeline import now
 from gateway.upstream.call import Call
 from gateway.upstream.connection import reply_too_large
 from gateway.wire.jsoncodec import encode
+from gateway.wire.overrun import tolerated
 from gateway.wire.request import Generation
 from gateway.wire.sse import EventParser
 
@@ -98,6 +100,26 @@ class Attempt:
             if not reply.has_begun:
                 raise self.failure from None
         self._note_progress(started)
+
+    async def complete(self, timeout_s: float) -> None:
+        """For a call that no client is waiting on: all of it, or TimeoutError."""
+        try:
+            async with asyncio.timeout(timeout_s):
+                await self.begin()
+                while not self.reply.ended:
+                    await self.read()
+            await self.release()
+        finally:
+            self.call.close()
+
+    def note_outcome(self, record: Record) -> None:
+        reply, usage = self.reply, self.reply.usage
+        record.input_tokens, record.cached_tokens = usage.input, usage.cached
+        record.output_tokens, record.reasoning_tokens = usage.output, usage.reasoning
+        record.backend_ms = reply.backend_ms
+        record.finish_reason = str(reply.finish_reason)[:32] if reply.finish_reason else None
+        overran = reply.limit is not None and (usage.output or 0) > tolerated(reply.limit)
+        record.limit_ignored = reply.ignored_limit or overran
 
     def document_bytes(self) -> bytes:
         """The whole answer in the client's dialect: the backend's own bytes, where they will do."""

@@ -1,7 +1,7 @@
 """One HTTP/1.1 connection to a backend, and the response that is arriving on it.
 
-llhttp does the parsing. The rest is written here because a general client, aiohttp, took a quarter
-of the gateway's CPU for features that a proxy turns off.
+llhttp does the parsing. The rest is written here because a general client was the largest single
+cost of a request, for features that a proxy turns off.
 """
 
 import asyncio
@@ -143,8 +143,12 @@ class Response:
 
 class Connection(asyncio.Protocol):
     transport: asyncio.Transport
+    # Reading is paused here, beneath any TLS, which drops what it holds if closed while paused.
+    socket: asyncio.Transport
 
-    def __init__(self) -> None:
+    def __init__(self, beneath: "Connection | None" = None) -> None:
+        if beneath:
+            self.transport = self.socket = beneath.socket
         self.loop = asyncio.get_running_loop()
         self.active_at = now()
         self.is_closed = False
@@ -174,12 +178,13 @@ class Connection(asyncio.Protocol):
     def resume(self) -> None:
         if self.is_paused:
             self.is_paused, self.active_at = False, now()
-            self.transport.resume_reading()
+            self.socket.resume_reading()
 
     def close(self, failure: NetworkError | None = None) -> None:
         if not self.is_closed:
             self.is_closed = True
             self.transport.abort()
+            self.socket.abort()
         if self.response:
             self.response.failure = failure or _broken()
             self._let_go(self.response)
@@ -187,7 +192,7 @@ class Connection(asyncio.Protocol):
     # The transport's side
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast("asyncio.Transport", transport)
+        self.transport = self.socket = cast("asyncio.Transport", transport)
         self.transport.set_write_buffer_limits(0)  # or uvloop holds a write until the loop turns
 
     def data_received(self, data: bytes) -> None:
@@ -204,7 +209,7 @@ class Connection(asyncio.Protocol):
             self._framing = 0
             if not (response.received(b"".join(pieces)) or self._is_complete):
                 self.is_paused = True
-                self.transport.pause_reading()
+                self.socket.pause_reading()
             pieces.clear()
         else:
             self._framing += len(data)
@@ -215,6 +220,7 @@ class Connection(asyncio.Protocol):
             # An answer that came before the request was all sent leaves the two out of step.
             is_in_step = self.may_be_reused and not self.transport.get_write_buffer_size()
             if is_in_step and self._on_reusable:
+                self.resume()
                 self._on_reusable(self)
             else:
                 self.close()

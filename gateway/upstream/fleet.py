@@ -5,7 +5,6 @@ import contextlib
 import math
 from collections.abc import Callable
 
-from gateway.admission.queue import SlotQueue
 from gateway.bounded import LRU
 from gateway.policy.addresses import Address, is_loopback
 from gateway.policy.compiled import Backend, Model
@@ -15,6 +14,7 @@ from gateway.timing.timeline import now
 from gateway.upstream.allowance import Allowance
 from gateway.upstream.connection import NetworkError
 from gateway.upstream.pool import IDLE_CONNECTION_S, Pool
+from gateway.upstream.queue import SlotQueue
 from gateway.upstream.replicas import Replicas
 from gateway.upstream.speed import Speed
 

@@ -92,18 +92,32 @@ class Dialer:
         raise _unreachable(cause)
 
     async def _open(self, to: Endpoint) -> Connection:
-        tls = await self._context() if to.is_secure else None
         sock = await aiohappyeyeballs.start_connection(
             await self._resolve(to), happy_eyeballs_delay=_NEXT_ADDRESS_AFTER_S
         )
         try:
-            _, connection = await asyncio.get_running_loop().create_connection(
-                Connection, sock=sock, ssl=tls, server_hostname=to.host if tls else None
-            )
+            _, plain = await asyncio.get_running_loop().create_connection(Connection, sock=sock)
         except BaseException:
             sock.close()
             raise
-        return connection
+        return await self._secured(plain, to) if to.is_secure else plain
+
+    async def _secured(self, beneath: Connection, to: Endpoint) -> Connection:
+        secure = Connection(beneath)
+        try:
+            tls = await self._context()
+            if beneath.is_closed:
+                raise ConnectionResetError
+            transport = await secure.loop.start_tls(
+                beneath.transport, secure, tls, server_hostname=to.host
+            )
+            if transport is None:
+                raise ConnectionResetError
+        except BaseException:
+            beneath.close()
+            raise
+        secure.transport = transport
+        return secure
 
     async def _through(self, proxy: Proxy, target: Endpoint) -> Connection:
         try:
@@ -121,16 +135,10 @@ class Dialer:
                 raise _unreachable("the proxy is not answering") from None
             if response.status != 200:
                 raise _unreachable(f"the proxy answered {response.status}")
-            inner = Connection()
-            tunnel = await asyncio.get_running_loop().start_tls(
-                outer.transport, inner, await self._context(), server_hostname=target.host
-            )
         except BaseException:
             outer.close()
             raise
-        assert tunnel
-        inner.connection_made(tunnel)
-        return inner
+        return await self._secured(outer, target)
 
     async def _context(self) -> ssl.SSLContext:
         """Reading the trust store takes 30 ms and some megabytes, so it waits until needed."""

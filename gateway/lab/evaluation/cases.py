@@ -11,14 +11,11 @@ from gateway.planning import team_for
 from gateway.policy.compiled import Policy
 from gateway.policy.levers import Levers
 from gateway.policy.problems import closest, suggestion
-from gateway.wire.apis import DIALECTS
+from gateway.wire.apis import CONVERSATIONS, guess_api
 from gateway.wire.chat.request import ChatRequest
 from gateway.wire.conversation import Conversation
 from gateway.wire.jsoncodec import Json
 
-_APIS: dict[str, type[Conversation]] = {
-    d.api: d for d in DIALECTS.values() if issubclass(d, Conversation)
-}
 _ALIASES = {
     "input": "prompt",
     "query": "prompt",
@@ -99,13 +96,12 @@ def _request(row: Json, model: str | None) -> Conversation:
     body = {"model": model} | {key: row[key] for key in _PARAMETERS if key in row} | body
     if body["model"] is None:
         raise ValueError("names no model; add 'model', or give --model")
-    guess = "responses" if "input" in body else "messages" if "system" in body else "chat"
-    api = str(row.get("api", guess))
-    if api not in _APIS:
-        raise ValueError(f"there is no api {api!r:.60}{suggestion(api, _APIS)}")
+    api = str(row.get("api", guess_api(body)))
+    if api not in CONVERSATIONS:
+        raise ValueError(f"there is no api {api!r:.60}{suggestion(api, CONVERSATIONS)}")
     # The gateway streams from the backend either way, and times the first token there.
     kept = {key: value for key, value in body.items() if key not in ("stream", "stream_options")}
-    request = _APIS[api](kept)
+    request = CONVERSATIONS[api](kept)
     request.validate()
     return request
 

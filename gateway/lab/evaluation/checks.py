@@ -80,7 +80,7 @@ def _texts(row: Json, key: str) -> tuple[str, ...]:
     values = given if isinstance(given, list) else [given]
     if not all(type(value) in (str, int, float) for value in values):
         raise ValueError(f"'{key}' should be a text or a list of texts")
-    if not all(str(value).strip() for value in values):
+    if (key in row and not values) or not all(str(value).strip() for value in values):
         raise ValueError(f"'{key}' is empty; give it a text or leave it out")
     return tuple(map(str, values))
 

@@ -8,7 +8,7 @@ import msgspec
 from gateway.lab import intervals
 from gateway.lab.evaluation.checks import normalised
 from gateway.lab.evaluation.journal import Result, Run
-from gateway.lab.evaluation.variants import LEVERS, POLICY, REPEAT
+from gateway.lab.evaluation.variants import LEVERS, NO_POLICY, POLICY, REPEAT
 from gateway.lab.intervals import Estimate
 
 _FAILURES = ("failed", "timeout", "partial")
@@ -77,6 +77,8 @@ def compare(results: Sequence[Result], variant: str) -> Comparison:
 
 
 def _acted(variant: str, on: Run, off: Run) -> bool:
+    if variant == NO_POLICY:  # moderation or a fallback is no lever to price, and saves no time
+        return any(_acted(lever, on, off) for lever in LEVERS)
     if variant not in LEVERS:
         return True
     name = LEVERS[variant].tag

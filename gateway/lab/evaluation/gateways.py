@@ -132,6 +132,9 @@ def _varied(policy: Policy, variant: str, keys: dict[str, str]) -> Policy:
         for name in rule.levers.retrieval.source
     }
     fields["sources"] = {name: policy.sources[name] for name in searched}
+    fields["team_specs"] = {  # limits are for a team's traffic, and would only be waited out
+        team: spec.model_copy(update={"limits": None}) for team, spec in policy.team_specs.items()
+    }
     fields["callers"] = {key_digest(key.encode()): Caller(team) for team, key in keys.items()}
     return Policy(**fields)
 

@@ -21,10 +21,10 @@ from gateway.lab.evaluation.variants import NO_POLICY, POLICY, REPEAT, in_turn, 
 from gateway.lab.rows import LabError
 from gateway.policy.compiled import Policy
 from gateway.settings import Settings
+from gateway.timing.measures import AT_THE_LIMIT
 from gateway.wire.conversation import Conversation
 
 _MOST_FAILURES_IN_A_ROW = 3
-_AT_THE_LIMIT = ("length", "max_tokens", "max_output_tokens", "incomplete")
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ class Runner:
             total_ms=timed.record.total_ms if timed.refusal is None else None,
             output_tokens=record.output_tokens,
             reasoning_tokens=record.reasoning_tokens,
-            hit_limit=record.finish_reason in _AT_THE_LIMIT,
+            hit_limit=record.finish_reason in AT_THE_LIMIT,
             refusal=answer.refusal,
         )
 

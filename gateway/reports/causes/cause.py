@@ -4,9 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from gateway.reports.trip import (
-    Trip,
-)
+from gateway.reports.trip import Trip
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,7 @@ from statistics import fmean, median
 
 from gateway.reports.causes.cause import Cause
 from gateway.reports.evidence import Evidence
-from gateway.reports.trip import (
-    Trip,
-    percentile,
-    with_fresh_tokens,
-)
+from gateway.reports.trip import Trip, percentile, with_fresh_tokens
 from gateway.timing import measures
 from gateway.timing.record import Record
 

@@ -7,11 +7,7 @@ from msgspec.structs import replace
 
 from gateway.reports.causes.cause import Cause
 from gateway.reports.evidence import Evidence
-from gateway.reports.trip import (
-    percentile,
-    visible_tokens,
-    with_answer_cut,
-)
+from gateway.reports.trip import percentile, visible_tokens, with_answer_cut
 from gateway.reports.words import duration
 from gateway.timing import measures
 

@@ -51,6 +51,8 @@ class RedisAddress:
         mode, given = _MODES[kind], dict(parse_qsl(query))
         if given.keys() - set(_OPTIONS):
             raise StoreError(f"GATEWAY_REDIS_URL takes only these options: {', '.join(_OPTIONS)}")
+        if given.get("ssl_cert_reqs", "none") not in ("none", "optional", "required"):
+            raise StoreError("GATEWAY_REDIS_URL: ssl_cert_reqs is none, optional or required")
         username, _, password = map(unquote, login.partition(":"))
         options: dict[str, Any] = {
             "username": username or None,
@@ -75,6 +77,10 @@ class RedisAddress:
     def __str__(self) -> str:
         places = ", ".join(f"{host}:{port}" for host, port in self.nodes)
         return f"Redis at {places or self.options['unix_socket_path']}"
+
+    def problem(self, error: Exception | str) -> str:
+        cause = str(error).partition(" : <")[0]  # what follows is a description of the client
+        return f"{self}: {cause[:200].rstrip('.') or type(error).__name__}."
 
     def key(self, slot: str, name: str = "") -> str:
         """Keys with the same `slot` are on one node of a Cluster, where a script can use them."""

@@ -12,11 +12,15 @@ local readers = key('readers') -- sorted set: open snapshots, scored by their ex
 
 local SNAPSHOT_S = 300
 local BATCH = 500
+local MOST_LOOSE = 1000000
 local now = tonumber(redis.call('TIME')[1])
 local operations = {}
 
 -- ids and bodies, in turn
 function operations.add()
+  if redis.call('LLEN', loose) >= MOST_LOOSE then
+    return redis.error_reply('ERR too many records are waiting to be summarised')
+  end
   for i = 2, #ARGV, 2 do
     if redis.call('HSETNX', records, ARGV[i], ARGV[i + 1]) == 1 then
       redis.call('RPUSH', loose, ARGV[i])
@@ -32,6 +36,8 @@ end
 
 -- the place of the last id wanted, and a reader's name or nothing
 function operations.look()
+  -- A full server lets a script go on once it has made a write that needs no memory.
+  redis.call('ZREMRANGEBYSCORE', readers, 0, now)
   if ARGV[3] then redis.call('ZADD', readers, now + SNAPSHOT_S, ARGV[3]) end
   return {tonumber(redis.call('GET', version) or 0), redis.call('LRANGE', loose, 0, ARGV[2])}
 end
@@ -66,19 +72,20 @@ function operations.prune()
   local oldest = count > 0 and redis.call('ZPOPMIN', by_time, count) or {}
   for i = 1, #oldest, 2 do
     redis.call('ZREM', listings, oldest[i])
-    excess = excess - redis.call('HDEL', records, oldest[i]:sub(ARGV[4] + 1))
+    redis.call('HDEL', records, oldest[i]:sub(ARGV[4] + 1))
   end
   if #oldest > 0 then redis.call('SET', key('pruned-until'), oldest[#oldest]) end
   if #oldest == 2 * BATCH then return 1 end
 
+  -- A loose record goes only with age, since no rollup counts it yet.
   for done = 1, BATCH do
     local id = redis.call('LINDEX', loose, 0)
     if not id then break end
     local at = (redis.call('HGET', records, id) or ''):match('"at":([%d.]+)')
-    if excess <= 0 and at and tonumber(at) >= before then break end
+    if at and tonumber(at) >= before then break end
     redis.call('LPOP', loose)
     redis.call('INCR', version)
-    excess = excess - redis.call('HDEL', records, id)
+    redis.call('HDEL', records, id)
     if done == BATCH then more = 1 end
   end
 

@@ -84,7 +84,7 @@ class RedisHistory:
                     client = stack.enter_context(address.client(redis, _TIMEOUT_S, is_cluster=True))
                 yield _Session(client, address)
         except (exceptions.RedisError, exceptions.RedisClusterException, OSError) as error:
-            raise StoreError(f"{address}: {str(error)[:200]}") from None
+            raise StoreError(address.problem(error)) from None
 
 
 def _is_cluster_node(client: Any) -> bool:

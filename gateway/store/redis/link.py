@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 from typing import Any
 
 import redis.asyncio
@@ -19,6 +20,9 @@ _PATIENCE_S = 5.0  # for calls that no request waits for
 _LAST_LOOK_S = 0.02
 _PROBE_INTERVAL_S = 0.25
 _MOST_BATCHES = 8  # on their way at once; more calls than that join the next batch
+_MOST_BULK_CALLS = 8
+# An outage soon after the last one is waited out for longer, up to this, so that logs stay quiet.
+_STEADY_AFTER_S = 15.0
 
 _Call = tuple[tuple[Any, ...], "asyncio.Future[Any]"]
 
@@ -40,29 +44,34 @@ class Link:
         self._queued: list[_Call] = []
         self._batches: set[asyncio.Task[None]] = set()
         self._is_gathering = False
+        self._bulk_turns = asyncio.Semaphore(_MOST_BULK_CALLS)
 
     async def open(self) -> None:
         """A gateway starts whether Redis is there or not."""
         try:
-            async with asyncio.timeout(max(1, self._timeout_s)):
+            async with asyncio.timeout(max(2, self._timeout_s)):
                 await self._connect()
         except FAILURES as error:
             self._trip(error)
 
     async def keep_connected(self) -> None:
+        loop, pause_s, back_at = asyncio.get_running_loop(), 0.0, -math.inf
         while True:
             await self._is_down.wait()
-            try:
-                async with asyncio.timeout(_PATIENCE_S):
-                    await self._connect()
-            except FAILURES as error:
-                self.outage = self._described(error)
-                await asyncio.sleep(_PROBE_INTERVAL_S)
-            else:
-                self.outage = None
-                self._is_down.clear()
-                log.info("%s is back.", self.address)
-                await asyncio.sleep(_PROBE_INTERVAL_S)
+            is_flapping = loop.time() - back_at < _STEADY_AFTER_S
+            pause_s = min(2 * pause_s + _PROBE_INTERVAL_S, _STEADY_AFTER_S) if is_flapping else 0
+            await asyncio.sleep(pause_s)
+            while self.outage:
+                try:
+                    async with asyncio.timeout(_PATIENCE_S):
+                        await self._connect()
+                    self.outage = None
+                except Exception as error:  # whatever it is, the next try may work
+                    self.outage = self._described(error)
+                    await asyncio.sleep(_PROBE_INTERVAL_S)
+            self._is_down.clear()
+            back_at = loop.time()
+            log.info("%s is back.", self.address)
 
     def ask(self, *command: Any) -> "asyncio.Future[Any]":
         """For what a request waits for. Calls made in one turn of the loop share a round trip."""
@@ -79,7 +88,8 @@ class Link:
         """For bulk work, which has a connection to itself and so holds up no request."""
         if self.outage:
             raise StoreError(self.outage)
-        results = await self._exchange(list(commands), _PATIENCE_S)
+        async with self._bulk_turns:
+            results = await self._exchange(list(commands), _PATIENCE_S)
         for result in results:
             if isinstance(result, StoreError):
                 raise result
@@ -155,8 +165,12 @@ class Link:
                 await _discard(client)
                 client = self.address.client(redis.asyncio, _PATIENCE_S, is_cluster=True)
             await client.ping()  # of a Cluster, every node that holds keys
-            # A replica refuses this write, and a full server does not.
-            await client.delete(self.address.key("probe"))
+            # Connections are opened now, since a handshake would take up a request's patience.
+            pings = (client.ping() for _ in range(_MOST_BATCHES + 2))
+            await asyncio.gather(*pings, return_exceptions=True)
+            async with asyncio.timeout(self._timeout_s):
+                # A replica refuses this write, and a full server does not.
+                await client.delete(self.address.key("probe"))
         except BaseException:
             await _discard(client)
             raise
@@ -165,8 +179,7 @@ class Link:
 
     def _described(self, error: Exception) -> str:
         is_silence = isinstance(error, TimeoutError | exceptions.TimeoutError)
-        cause = "it did not answer in time" if is_silence else str(error)[:200].rstrip(".")
-        return f"{self.address}: {cause or type(error).__name__}."
+        return self.address.problem("it did not answer in time" if is_silence else error)
 
 
 async def _is_cluster_node(client: Any) -> bool:

@@ -13,6 +13,8 @@ from gateway.store.sqlite.thread import SqliteThread
 
 FILE_NAME = "gateway.sqlite3"
 _BATCH = 5000
+# A loose record goes only with age, since no rollup counts it yet.
+_IN_EXCESS = "rowid <= min((SELECT max(rowid) FROM records) - ?, (SELECT seq FROM rolled_up))"
 _LAST_POSITION = "(SELECT max(position) FROM entries WHERE kind = ?1)"
 
 
@@ -61,7 +63,7 @@ class SqliteStore:
         now = time.time()
         doomed = (
             ("records", "at < ?", records_before),
-            ("records", "rowid <= (SELECT max(rowid) FROM records) - ?", max_records),
+            ("records", _IN_EXCESS, max_records),
             ("entries", "expires_at < ?", now),
             *(
                 ("rollups", f"span = {span} AND start < ?", before)

@@ -95,7 +95,7 @@ class ResponseCache:
             exchange.fetching[key] = self._commons.fetch(self._kind, key)
 
     async def answer(
-        self, exchange: Exchange, ttl_s: float, moderate: Callable[[], Awaitable[None]]
+        self, exchange: Exchange, ttl_s: float, moderate: Callable[[Exchange], Awaitable[None]]
     ) -> bool:
         """Answer from another request if possible. If not, arrange for this one to be shared."""
         request, key = cast("Generation", exchange.request), exchange.cache_key
@@ -107,11 +107,11 @@ class ResponseCache:
         if b"no-cache" not in _control(exchange) and fresh_s > 0:
             stored = await self._latest(exchange, key)
             if stored and time.time() - stored.at < fresh_s:
-                await moderate()
+                await moderate(exchange)
                 await self._replay(exchange, request, stored, "hit")
                 return True
             if flight := self._flights.get(key):
-                await moderate()
+                await moderate(exchange)
                 if await self._follow(exchange, request, flight):
                     return True
         self._lead(exchange, request, key, ttl_s)

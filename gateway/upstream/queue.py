@@ -4,8 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
-from gateway.admission.limits import retry_after
-from gateway.errors import GatewayError
+from gateway.errors import GatewayError, retry_after
 
 _INTERACTIVE_PER_BATCH = 9  # while both wait
 

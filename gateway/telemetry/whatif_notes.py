@@ -34,7 +34,7 @@ _STAND_IN = "(a small model)"
 _LEVERS = Levers(route=Route(simple=_STAND_IN), prefix=Prefix(move_volatile=True))
 
 
-class Rehearsal(Observer):
+class WhatIfNotes(Observer):
     def __init__(self) -> None:
         self._planner = Planner()  # its own, so that the live levers learn nothing from this
         self._seen: LRU[int, bool] = LRU(_REMEMBERED_PREFIXES)
@@ -56,16 +56,16 @@ class Rehearsal(Observer):
             return
         if isinstance(request, Conversation):
             try:
-                self._rehearse(exchange, request, asked)
+                self._try_levers(exchange, request, asked)
             except Exception:  # the request never asked for these levers, and needs its record
-                log.debug("Request %s could not be rehearsed.", record.id, exc_info=True)
+                log.debug("Request %s could not be noted for what-if.", record.id, exc_info=True)
             share = _CPU_SHARE / max(1, len(self._next_turn))
             self._next_turn[exchange.team] = _next_turn(turn, started, share, _BURST_S)
             self._next_turn_of_any = _next_turn(
                 self._next_turn_of_any, started, _CPU_SHARE, 10 * _BURST_S
             )
 
-    def _rehearse(self, exchange: Exchange, request: Conversation, asked: Model) -> None:
+    def _try_levers(self, exchange: Exchange, request: Conversation, asked: Model) -> None:
         policy, record = _with_stand_in(exchange.policy, asked), exchange.record
         timeline = Timeline.unrecorded()
         plan = self._planner.plan(policy, exchange.team, _LEVERS, asked, request, timeline)
