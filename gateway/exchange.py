@@ -201,7 +201,10 @@ class Exchange:
             self._record_generation(self.attempt)
         self.timeline.finish()
         while self._on_settled:
-            self._on_settled.pop(0)()
+            try:
+                self._on_settled.pop(0)()
+            except Exception:  # the client still gets its answer, and the others their call
+                log.exception("The bookkeeping for request %s failed.", self.record.id)
 
     def _moments(self, attempt: Attempt, ended: float | None) -> Moments:
         """The user's wait began with the first attempt, whichever one answered."""

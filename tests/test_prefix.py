@@ -225,3 +225,9 @@ def test_the_other_apis():
     marked = {"type": "text", "text": STABLE, "cache_control": {"type": "ephemeral"}}
     clock = {"type": "text", "text": CLOCK}
     assert planning.sent("/v1/messages", system=[clock, marked])["system"] == [marked, clock]
+
+
+def test_a_system_text_too_long_to_copy_stays_as_it_is_and_says_so():
+    text = f"{CLOCK}\n{STABLE}" + " " * 8_000_000
+    plan = Planning(MOVE).plan(messages=[system(text), user("Hi")])
+    assert (plan.request.items[0]["content"] is text, plan.tags) == (True, {"volatile": "skipped"})

@@ -44,7 +44,8 @@ def fingerprint_of(request: Conversation, team: str, moved_text: str = "") -> Fi
         and len(request.items) <= request.opening_length() + 1
     ):
         # With no history behind them, lines moved to the very end spoil nothing.
-        system_text = system_text.removesuffix(moved_text).rstrip("\n")
+        gap = system_text[-len(moved_text) - 8 : -len(moved_text)]
+        system_text = system_text[: len(gap.rstrip("\n")) - len(gap) - len(moved_text)]
     system = digest(system_text, digest(team))
     tools = encode(request.tools) if request.tools else b""
     head = Link(system, digest(tools, system), len(tools) + len(system_text))

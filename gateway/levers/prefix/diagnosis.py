@@ -23,7 +23,7 @@ CAUSES = (
 _CHANGES = ("tools_changed", "system_changed", "history_rewritten")
 _WARM_SHARE = 0.5
 _FULL_SHARE = 0.9
-_MAX_LINES = 2000
+_MAX_LINES, _MAX_CHARS = 2000, 1_000_000
 _SYSTEMS_PER_TEAM = 16
 _EDGE = 80
 
@@ -41,7 +41,7 @@ class _System:
 
     @classmethod
     def of(cls, text: str) -> "_System":
-        lines = array("q", map(hash, text.split("\n", _MAX_LINES)))
+        lines = array("q", map(hash, text[:_MAX_CHARS].split("\n", _MAX_LINES)))
         return cls(lines, (hash(text[:_EDGE]), hash(text[-_EDGE:])))
 
     def resembles(self, other: "_System") -> bool:

@@ -1,6 +1,6 @@
 """The prefix lever: stable tools first, stable system text next, and what changes after both."""
 
-from gateway.levers.plan import Plan
+from gateway.levers.plan import SKIPPED, Plan
 from gateway.levers.prefix.markers import name_cache, place_markers
 from gateway.levers.prefix.memory import Dialogue, LineMemory
 from gateway.levers.prefix.tools import ToolOrder
@@ -8,6 +8,8 @@ from gateway.levers.prefix.volatile import Split, Splitter
 from gateway.policy.compiled import Model
 from gateway.policy.levers import Prefix
 from gateway.wire.conversation import Conversation
+
+_LONGEST_SYSTEM_TEXT = 8_000_000  # some two million tokens; copying more would stall other streams
 
 
 class PrefixLever:
@@ -54,6 +56,9 @@ class PrefixLever:
     ) -> Split | None:
         request, profile = plan.request, plan.model.profile
         if not (options.move_volatile and (texts := request.system_texts())):
+            return None
+        if sum(map(len, texts)) > _LONGEST_SYSTEM_TEXT:
+            plan.decide("volatile", SKIPPED, "the system text is too long to be rearranged")
             return None
         # Learning may change a decision in mid-conversation, which would void signed thinking.
         dialogue = None if profile.binds_thinking else _dialogue_of(request)
