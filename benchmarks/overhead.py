@@ -75,7 +75,11 @@ async def measure(
             saturated = await load.saturate(proxy, small, seconds)
             await proxy.at_rest()
             results[name].append(
-                [*added, *saturated, await load.cpu_us_per_chunk(proxy, FLOWING_STREAMS)]
+                [
+                    *added,
+                    *saturated,
+                    await load.cpu_us_per_chunk(proxy, FLOWING_STREAMS, saturated[1]),
+                ]
             )
             await proxy.at_rest()
     return {

@@ -35,6 +35,7 @@ def chunk(delta: dict[str, str] | None, finish: str | None = None, **fields: Any
 
 OPENING = _HEAD + chunk({"role": "assistant", "content": ""})
 _TOKEN = chunk({"content": " token"})
+_OTHER_TOKEN = chunk({"content": "a token"})
 _USAGE = {"prompt_tokens": 500, "completion_tokens": CHUNKS, "total_tokens": 500 + CHUNKS}
 CLOSING = chunk({}, "stop") + chunk(None, usage=_USAGE) + framed(b"[DONE]") + b"0\r\n\r\n"
 
@@ -80,9 +81,10 @@ async def _pace(streams: list[Any]) -> None:
     started = loop.time()
     for step in range(PACED_CHUNKS * _PHASES):
         await asyncio.sleep(started + step / _PHASES / TOKENS_PER_SECOND - loop.time())
+        token = _OTHER_TOKEN if step // _PHASES % 2 else _TOKEN  # LiteLLM ends one that repeats
         for stream in streams[step % _PHASES :: _PHASES]:
             if not stream.is_closing():
-                stream.write(_TOKEN if step < (PACED_CHUNKS - 1) * _PHASES else CLOSING)
+                stream.write(token if step < (PACED_CHUNKS - 1) * _PHASES else CLOSING)
 
 
 def main(protocol: type[Connection]) -> None:

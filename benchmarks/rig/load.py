@@ -114,9 +114,9 @@ async def open_streams(
             connection.close()
 
 
-async def cpu_us_per_chunk(proxy: Server, count: int) -> float:
+async def cpu_us_per_chunk(proxy: Server, count: int, request_us: float) -> float:
+    """What long streams cost beyond as many short ones, for each chunk more that they have."""
+    cpu_before = proxy.cpu_s()
     async with open_streams(proxy.port, count, flowing=True) as streams:
-        cpu_before = proxy.cpu_s()
-        left = sum(PACED_CHUNKS - connection.tokens for connection, _ in streams)
         await asyncio.gather(*(asking for _, asking in streams))
-        return (proxy.cpu_s() - cpu_before) / left * 1e6
+    return ((proxy.cpu_s() - cpu_before) / count * 1e6 - request_us) / (PACED_CHUNKS - CHUNKS)

@@ -106,12 +106,16 @@ def write_policy(folder: Path, policy: Mapping[str, object]) -> Path:
 
 @contextlib.contextmanager
 def gateway(
-    policy: Mapping[str, object], *, core: int | None = None, env: Mapping[str, str] | None = None
+    policy: Mapping[str, object],
+    *,
+    core: int | None = None,
+    env: Mapping[str, str] | None = None,
+    module: str = "gateway",
 ) -> Iterator[Server]:
     with tempfile.TemporaryDirectory() as folder:
         path = write_policy(Path(folder), policy)
         env = {"GATEWAY_DATA_DIR": folder, "GATEWAY_REDIS_URL": "", **(env or {})}
-        command = [sys.executable, "-m", "gateway", "serve", "--policy", path]
+        command = [sys.executable, "-m", module, "serve", "--policy", path]
         with server(command, "/readyz", env=env, core=core) as started:
             yield replace(started, folder=Path(folder))
 
