@@ -38,6 +38,7 @@ FAULTS = {
 SETTINGS = {
     "GATEWAY_DRAIN_DELAY": "1s",
     "GATEWAY_MAX_PENDING_RECORDS": "1000",  # so few that the outage overflows it
+    "GATEWAY_CACHE_SIZE": "8MiB",  # so that it is full early, and hides no leak
 }
 
 
@@ -160,7 +161,7 @@ class Soak:
         await self.at(0.4)
         with self.redis.frozen():
             await asyncio.sleep(2)
-        for share in (0.6, 0.8, 1):
+        for share in (0.6, 0.7, 0.8, 0.9, 1):
             await self.at(share)
             processes = [proxy.process for proxy, _ in self.serving]
             memory_mb = max(process.memory_info().rss for process in processes) / 2**20
@@ -220,7 +221,7 @@ async def run(total: int, stack: contextlib.ExitStack) -> int:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=200_000)
+    parser.add_argument("--requests", type=int, default=400_000)  # half of it only fills the caches
     with contextlib.ExitStack() as stack:
         return uvloop.run(asyncio.wait_for(run(parser.parse_args().requests, stack), 1800))
 

@@ -84,6 +84,13 @@ def server(
                     sys.exit(f"{command[0]} did not start:\n{log.read().decode()[-3000:]}")
                 time.sleep(0.1)
             yield started
+        except Exception:
+            log.seek(0)
+            print(
+                f"The log of {command[0]} on port {port}:\n{log.read().decode()[-1500:]}",
+                file=sys.stderr,
+            )
+            raise
         finally:
             process.terminate()
             try:

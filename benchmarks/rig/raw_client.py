@@ -43,14 +43,14 @@ class Connection(asyncio.Protocol):
         self._transport.close()
 
     def connection_made(self, transport: Any) -> None:
-        self._transport = transport
+        self._transport, self._port = transport, transport.get_extra_info("peername")[1]
         self._parser = httptools.HttpResponseParser(self)
         self._body, self.first_token = bytearray(), 0.0
         self._done: asyncio.Future[None] | None = None
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._done and not self._done.done():
-            self._done.set_exception(ConnectionError("the server hung up"))
+            self._done.set_exception(ConnectionError(f"port {self._port} hung up: {exc}"))
 
     def data_received(self, data: bytes) -> None:
         self._parser.feed_data(data)
