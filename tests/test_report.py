@@ -52,7 +52,7 @@ def test_a_period_holds_exactly_its_records_rolled_up_or_loose(store, covered_s)
     stored(store, records[0::3])
     stored(store, records[1::3])
     history = stored(store, records[2::3] + records[:9], roll_up=False)
-    for since_s in (covered_s * 0.037, covered_s * 0.41, covered_s * 2):
+    for since_s in (covered_s * 0.037 + 11, covered_s * 0.41, covered_s * 2):
         report = build_report(history, since_s, None)
         since = report["until"] - since_s
         assert report["teams"]
