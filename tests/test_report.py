@@ -1,9 +1,11 @@
 """The report's figures, from records whose true values are known."""
 
 import asyncio
+import contextlib
 import csv
 import io
 import math
+import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,6 +25,7 @@ from gateway.store import bookkeeper
 from gateway.store.base import Entry, Kind
 from gateway.store.choice import history_of, open_store
 from gateway.store.sketch import add_sketch, quantiles, sketch_of
+from gateway.store.sqlite.file import MIGRATIONS
 from gateway.timing.path import critical_path
 from tests.support.gateway import eventually
 from tests.support.records import record, stored, team_report
@@ -122,6 +125,20 @@ def test_a_snapshot_is_not_changed_by_rollups_made_while_it_is_read(store):
             stored(store, [record(model=model)])
         groups = reader.period(time.time() - 3600, math.inf, FULL).groups
     assert [rollup.sums["requests"] for rollup in groups.values()] == [8]
+
+
+def test_a_file_of_the_first_format_opens_whole(tmp_path):
+    kind, later = Kind("test/1", room=5000), time.time() + 60
+    with contextlib.closing(sqlite3.connect(tmp_path / "gateway.sqlite3")) as db, db:
+        for statement in (*MIGRATIONS[0], "PRAGMA user_version = 1"):
+            db.execute(statement)
+        db.execute("INSERT INTO entries VALUES (1, ?, 'old', ?, ?)", (kind.name, b"kept", later))
+
+    async def work(opened):
+        await opened.put_entries([Entry(kind, "new", b"added", later)])
+        return [await opened.entry(kind, key) for key in ("old", "new")]
+
+    assert on_store({"data_dir": tmp_path}, work) == [b"kept", b"added"]
 
 
 def test_entries_expire_and_the_oldest_make_room(store):

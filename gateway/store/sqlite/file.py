@@ -22,10 +22,13 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         "CREATE TABLE rolled_up (seq INTEGER NOT NULL)",  # the last record that is in the rollups
         "INSERT INTO rolled_up VALUES (0)",
         "CREATE TABLE entries (seq INTEGER PRIMARY KEY AUTOINCREMENT, kind TEXT NOT NULL,"
-        " key TEXT NOT NULL, value BLOB NOT NULL, expires_at REAL NOT NULL,"
-        " position INTEGER NOT NULL, UNIQUE (kind, key))",  # the bytes of its kind put so far
+        " key TEXT NOT NULL, value BLOB NOT NULL, expires_at REAL NOT NULL, UNIQUE (kind, key))",
         "CREATE INDEX entries_by_expiry ON entries (expires_at)",
         "CREATE INDEX entries_in_order ON entries (kind, seq)",
+    ),
+    (
+        # The bytes of its kind that have been put so far.
+        "ALTER TABLE entries ADD COLUMN position INTEGER NOT NULL DEFAULT 0",
         "CREATE INDEX entries_by_position ON entries (kind, position)",
     ),
 )
