@@ -13,6 +13,7 @@ from gateway.cli.lab_support import as_command_errors
 from gateway.lab.evaluation.checks import normalised
 from gateway.lab.evaluation.gateways import UnansweredError, private_gateway
 from gateway.lab.evaluation.judge import Judge
+from gateway.lab.evaluation.runner import MOST_FAILURES_IN_A_ROW
 from gateway.lab.evaluation.variants import NO_POLICY
 from gateway.policy.compiled import DEFAULT_TEAM
 from gateway.policy.loader import load_policy
@@ -23,7 +24,6 @@ from gateway.wire.conversation import Conversation
 from gateway.wire.jsoncodec import Json, encode
 
 _JUDGE_TIMEOUT_S = 300
-_MOST_FAILURES_IN_A_ROW = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -71,7 +71,7 @@ async def _export(store: PairStore, arguments: argparse.Namespace, settings: Set
                     passed = await judge.passes(request, team, small, large)
                 except UnansweredError as error:
                     failures += 1
-                    if failures >= _MOST_FAILURES_IN_A_ROW:
+                    if failures >= MOST_FAILURES_IN_A_ROW:
                         raise CommandError(f"{pair.id} could not be graded: {error}") from None
                     print(f"{pair.id} is left out: {error}", file=sys.stderr)
                     continue

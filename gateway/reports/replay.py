@@ -124,14 +124,12 @@ class Replay:
         return _Outcome(trip, model.name, is_cut_off)
 
     def _is_simple(self, record: Record, route: Route) -> bool:
-        if route.model_fields_set - {"simple", "simple_effort"}:
+        if is_tuned := bool(route.model_fields_set - {"simple", "simple_effort"}):
             self._notes["Routing is as recorded, or by the built-in router at its defaults."] += 1
         if measures.was_routed(record) or "route" in record.observed:
             return True
         if "route" in record.reasons and not record.observed:  # the live router kept it large
-            if not record.looks_simple or record.policy == self._policy.hash:
-                return False
-            if route.model_fields_set - {"simple", "simple_effort"}:
+            if is_tuned or not record.looks_simple or record.policy == self._policy.hash:
                 return False
             self._notes["What the old rule's own routing settings kept large now goes small."] += 1
         if record.looks_simple is not None:

@@ -24,7 +24,7 @@ from gateway.settings import Settings
 from gateway.timing.measures import AT_THE_LIMIT
 from gateway.wire.conversation import Conversation
 
-_MOST_FAILURES_IN_A_ROW = 3
+MOST_FAILURES_IN_A_ROW = 3
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Runner:
             except UnansweredError as error:
                 self.unanswered[case.line] = str(error)
                 self._failures_in_a_row += 1
-                if self._failures_in_a_row == _MOST_FAILURES_IN_A_ROW:
+                if self._failures_in_a_row == MOST_FAILURES_IN_A_ROW:
                     cause = f"the last, on line {case.line}, got {error}"
                     raise LabError(f"several cases in a row had no answer; {cause}") from None
                 report(None)

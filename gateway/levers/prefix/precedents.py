@@ -29,7 +29,7 @@ class Precedent(NamedTuple):
     def moved_in(self, text: str) -> list[str] | None:
         changing = text[len(self.before) : len(self.before) + len(self.form)]
         if not (
-            changing.translate(_NO_DIGITS) == self.form
+            form_of(changing) == self.form
             and text.startswith(self.before)
             and text.endswith(self.after)
         ):

@@ -5,11 +5,14 @@ from types import ModuleType
 from typing import Any, Literal
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from redis import exceptions
 from redis.backoff import NoBackoff
 
 from gateway.store.base import StoreError
 
 FORMAT_VERSION = 1  # part of every key, so that another format can live beside this one
+
+FAILURES = (exceptions.RedisError, exceptions.RedisClusterException, OSError)  # of any client
 
 Mode = Literal["server", "sentinel", "cluster"]
 

@@ -17,7 +17,7 @@ from redis import exceptions
 
 from gateway.store.base import StoreError
 from gateway.store.redis import layout
-from gateway.store.redis.address import RedisAddress
+from gateway.store.redis.address import FAILURES, RedisAddress
 from gateway.store.rollup import Group, Rollup, rollups_by_period
 from gateway.store.sampling import rarest, rarity_of
 from gateway.timing.record import Record, decode_record
@@ -83,7 +83,7 @@ class RedisHistory:
                 if address.mode == "server" and _is_cluster_node(client):
                     client = stack.enter_context(address.client(redis, _TIMEOUT_S, is_cluster=True))
                 yield _Session(client, address)
-        except (exceptions.RedisError, exceptions.RedisClusterException, OSError) as error:
+        except FAILURES as error:
             raise StoreError(address.problem(error)) from None
 
 

@@ -10,11 +10,9 @@ import redis.asyncio
 from redis import exceptions
 
 from gateway.store.base import StoreError
-from gateway.store.redis.address import RedisAddress
+from gateway.store.redis.address import FAILURES, RedisAddress
 
 log = logging.getLogger(__name__)
-
-FAILURES = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
 
 _PATIENCE_S = 5.0  # for calls that no request waits for
 _LAST_LOOK_S = 0.02
