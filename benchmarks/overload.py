@@ -15,18 +15,21 @@ from benchmarks.rig.results import Targets, percentile, print_table
 
 QUIET_KEY, QUIET_PER_SECOND = "sk-quiet-0123456789abcdef", 20
 PROBE = b"GET /healthz HTTP/1.1\r\nhost: 127.0.0.1\r\n\r\n"
-HEAD = "Load|Offered|Served|Refused|TTFT p50|Reported p50|TTFT p95|Quiet team|Its p95|/healthz p95"
+HEAD = (
+    "Load|Capacity|Offered|Served|Refused|TTFT p50|Reported p50|TTFT p95|Quiet team|Its p95"
+    "|/healthz p95"
+)
 
 
 async def measure(proxy: Server, options: argparse.Namespace) -> int:
     supply = load.requests(200, options.size)
     quiet_supply = [encode_request(load.body(n, options.size), QUIET_KEY) for n in range(20)]
     await load.saturate(proxy, supply, 1)
-    capacity, _ = await load.saturate(proxy, supply, 4)
-    print(f"Capacity, with {load.CLIENTS} clients that wait for each answer: {capacity:.0f}/s")
+    after, _ = await load.saturate(proxy, supply, 3)
     rows, targets = [], Targets()
     for factor in options.loads:
-        await asyncio.sleep(3)  # the last overload is over
+        capacity = after  # what clients that wait for each answer get
+        await proxy.at_rest()
         flood = Arrivals(proxy.port, supply, reuse=not options.new_connections)
         quiet = Arrivals(proxy.port, quiet_supply, reuse=False)
         probes = Arrivals(proxy.port, [PROBE], reuse=False)
@@ -35,6 +38,10 @@ async def measure(proxy: Server, options: argparse.Namespace) -> int:
             quiet.run(QUIET_PER_SECOND, options.seconds),
             probes.run(5, options.seconds),
         )
+        await asyncio.sleep(3)  # the overload is over
+        # The machine's speed drifts, so each load is judged by the capacity on either side of it.
+        after, _ = await load.saturate(proxy, supply, 3)
+        around = (capacity + after) / 2
         served = (flood.statuses[200] + quiet.statuses[200]) / seconds
         offered = (flood.sent + quiet.sent) / options.seconds
         p50, p95 = (percentile(flood.stopwatch_ms, rank) for rank in (50, 95))
@@ -43,7 +50,7 @@ async def measure(proxy: Server, options: argparse.Namespace) -> int:
         rows.append(
             [
                 f"{factor:g}",
-                *(f"{rate:.0f}/s" for rate in (offered, served)),
+                *(f"{rate:.0f}/s" for rate in (around, offered, served)),
                 f"{flood.statuses[503] / flood.sent:.0%}",
                 *(f"{ms:.0f} ms" for ms in (p50, reported, p95)),
                 f"{answered:.1%}",
@@ -52,7 +59,7 @@ async def measure(proxy: Server, options: argparse.Namespace) -> int:
         )
         at = f"At {factor:g} times,"
         targets.at_least(f"{at} offered of what was meant", offered / capacity / factor, 0.95)
-        targets.at_least(f"{at} served of capacity", served / capacity / min(1, factor), 0.8)
+        targets.at_least(f"{at} served of capacity", served / min(around, offered), 0.8)
         targets.at_most(f"{at} p95 TTFT in ms", p95, 500)
         targets.at_most(f"{at} error of the reported p50 in ms", abs(reported - p50), 50)
         targets.at_least(f"{at} the quiet team's answers", answered, 0.99)
