@@ -67,11 +67,12 @@ def test_this_is_no_overload(arrivals, conditions):
         (steady(5000, 5), {}, 0.5),
         (steady(2500, 5), {}, 0.6),
         (steady(1100, 10), {}, 4),
+        (steady(1030, 20), {}, 12),
         (steady(125, 5), {"cost_s": 0.02}, 2),
         (steady(2500, 5), {"stall": (0.1, 1)}, 3),
         ([0.0] * 3000, {"asks_again": True}, 4),
     ],
-    ids="five-times two-and-a-half slightly costly-requests after-a-stall huge-pool".split(),
+    ids="five-times two-and-a-half slightly barely costly-requests after-a-stall huge-pool".split(),
 )
 def test_this_is_an_overload(arrivals, conditions, within_s):
     assert noticed_at(arrivals, **conditions) < within_s
