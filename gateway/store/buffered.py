@@ -7,7 +7,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable
 from itertools import islice
-from typing import TypeVar
+from typing import Final, TypeVar
 
 from gateway.fairness import NO_TEAM, Room, Turns, current_team
 from gateway.records.record import Record, encode_record
@@ -20,16 +20,16 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 FLUSH_INTERVAL_S = 0.25
-_MAX_PENDING_ENTRIES = 32 * MB
-_BATCH = 2000
-_PRUNE_INTERVAL_S = 10
+_MAX_PENDING_ENTRIES: Final = 32 * MB
+_BATCH: Final = 2000
+_PRUNE_INTERVAL_S: Final = 10
 _ROLL_UP_INTERVAL_S = 2
-_AFTER_FAILED_ROLL_UP_S = 60
+_AFTER_FAILED_ROLL_UP_S: Final = 60
 # A report reads loose records one by one, and this many take it about a quarter of a second.
 _MAX_LOOSE = 10_000
-_READING_AT_ONCE = 2
-_MAX_WAITING_READERS = 64  # of each team
-_LAST_CHANCE_S = 5
+_READING_AT_ONCE: Final = 2
+_MAX_WAITING_READERS: Final = 64  # of each team
+_LAST_CHANCE_S: Final = 5
 
 
 class BufferedStore:
@@ -48,6 +48,7 @@ class BufferedStore:
         self._records: dict[str, bytes] = {}
         self._entries: dict[tuple[EntryKind, str], Entry] = {}
         self._ids: defaultdict[str, deque[str]] = defaultdict(deque)  # of `_records`, by team
+        self._in_doubt: set[str] = set()  # of `_records`: the store may have them already
         self._room = Room(_MAX_PENDING_ENTRIES)
         self._flushing = asyncio.Lock()
         self._reading = Turns(_READING_AT_ONCE, per_team=1)
@@ -138,13 +139,18 @@ class BufferedStore:
 
     def _make_room(self, team: str) -> bool:
         """Drop the newest record of callers with no key, or of whichever team has most waiting."""
-        self.records_dropped += 1
         largest = self._ids[NO_TEAM] or max(self._ids.values(), key=len)
         is_crowding = largest is self._ids[NO_TEAM] or len(largest) > len(self._ids[team]) + 1
-        if team == NO_TEAM or not is_crowding:
-            return False
-        self._records.pop(largest.pop(), None)
-        return True
+        has_claim = team != NO_TEAM and is_crowding
+        if has_claim and largest[-1] in self._in_doubt:
+            # It cannot be counted as dropped, so the buffer grows, by one batch at the most.
+            if len(self._records) < self._settings.max_pending_records + len(self._in_doubt):
+                return True
+            has_claim = False
+        self.records_dropped += 1
+        if has_claim:
+            self._records.pop(largest.pop(), None)
+        return has_claim
 
     async def _keep_writing(self) -> None:
         while True:
@@ -185,12 +191,22 @@ class BufferedStore:
                     self._room.give_back(entry.team, entry.size)
         for _ in range(0, len(self._records), _BATCH):
             batch = dict(islice(self._records.items(), _BATCH))
-            await self._store.add_records(batch)
+            await self._write_batch(batch)
             for request_id in batch:
                 self._records.pop(request_id, None)
             for ids in self._ids.values():
                 while ids and ids[0] not in self._records:
                     ids.popleft()
+
+    async def _write_batch(self, batch: dict[str, bytes]) -> None:
+        before, self._in_doubt = self._in_doubt, set(batch)
+        try:
+            await self._store.add_records(batch)
+        except StoreError as error:
+            if not error.may_have_worked:
+                self._in_doubt = before
+            raise
+        self._in_doubt = set()
 
     async def _polled(self, look_up: Callable[[], Awaitable[bytes | None]]) -> bytes | None:
         for _ in range(6):

@@ -9,7 +9,7 @@ import pytest
 from gateway.records.record import encode_record, new_record
 from gateway.settings import MB, Settings
 from gateway.store import buffered
-from gateway.store.base import Entry, EntryKind
+from gateway.store.base import Entry, EntryKind, StoreError
 from gateway.store.buffered import BufferedStore
 from gateway.store.choice import open_store
 from tests.support.gateway import eventually
@@ -76,6 +76,30 @@ def test_a_full_write_buffer_still_takes_another_teams_data(store):
 
     kind, value = EntryKind("test/1"), bytes(MB)
     on_store(store, work)
+
+
+def test_a_record_is_never_both_stored_and_counted_as_dropped(store):
+    class LostReplyError(StoreError):
+        may_have_worked = True
+
+    async def work(opened):
+        async def add_and_fail(batch):
+            await add(batch)
+            raise LostReplyError("the reply was lost")
+
+        buffer, add = BufferedStore(opened, Settings(max_pending_records=10)), opened.add_records
+        for record in (first := records_of("b", 10, 0)):
+            buffer.add_record(record)
+        opened.add_records = add_and_fail
+        await buffer.flush()
+        for record in (later := records_of("a", 30, 0)):
+            buffer.add_record(record)
+        opened.add_records = add
+        await buffer.flush()
+        stored = sum([bool(await opened.record(record.id)) for record in first + later])
+        return stored + buffer.records_dropped, buffer.records_dropped > 0
+
+    assert on_store(store, work) == (40, True)
 
 
 def test_one_teams_reports_leave_room_for_anothers(serve, monkeypatch):
