@@ -2,8 +2,10 @@ ARG PYTHON_IMAGE=python:3.13-slim
 
 FROM ${PYTHON_IMAGE} AS build
 WORKDIR /source
+# For compiling the request path. The final image has no compiler.
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev
 RUN python -m venv /opt/gateway/venv
-COPY pyproject.toml constraints.txt README.md LICENSE ./
+COPY pyproject.toml hatch_build.py constraints.txt README.md LICENSE ./
 COPY gateway gateway
 RUN /opt/gateway/venv/bin/pip install --no-cache-dir --constraint constraints.txt '.[hybrid,otel]'
 # With the vocabulary in the image, a running gateway downloads nothing.

@@ -6,7 +6,7 @@ import contextlib
 import sys
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import httpx
 import uvloop
@@ -118,11 +118,12 @@ def judge(figures: dict[str, Figures]) -> int:
     return targets.missed
 
 
-def compare_with(checkout: Path, rounds: int) -> None:
+def compare_with(name: str, rounds: int, **other: Any) -> None:
+    """`other` says how the other gateway is started."""
     with contextlib.ExitStack() as stack:
         backend, core = stack.enter_context(load.instant_backend())
         policy = load.policy(backend.url)
-        theirs = stack.enter_context(gateway(policy, core=core, checkout=checkout))
+        theirs = stack.enter_context(gateway(policy, core=core, **other))
         pair = theirs, stack.enter_context(gateway(policy, core=core))
         measured = uvloop.run(comparison.cpu_costs(pair, rounds))
         for field, supply in (
@@ -134,7 +135,7 @@ def compare_with(checkout: Path, rounds: int) -> None:
         for proxy in pair:
             check_levers_ran(proxy)
     rows = [[title, *turns.cells()] for title, turns in measured.items()]
-    print_table(["Measure", str(checkout), "This checkout", "Ratio (quartiles)"], rows)
+    print_table(["Measure", name, "This checkout", "Ratio (quartiles)"], rows)
 
 
 def cost_of_a_trial(rounds: int) -> int:
@@ -165,13 +166,18 @@ def main() -> int:
         "--against", type=Path, metavar="CHECKOUT", help="compare with it, not with other proxies"
     )
     parser.add_argument("--trial", action="store_true", help="compare with and without a trial")
+    parser.add_argument("--interpreted", action="store_true", help="compare with nothing compiled")
     arguments = parser.parse_args()
+    if arguments.interpreted:
+        env = {"GATEWAY_NATIVE": "0"}
+        compare_with("Interpreted", arguments.rounds or comparison.ROUNDS, env=env)
+        return 0
     if arguments.trial:
         return cost_of_a_trial(arguments.rounds or comparison.ROUNDS)
     if checkout := arguments.against:
         if not (checkout / "gateway/__main__.py").is_file():  # or the installed one would run
             parser.error(f"{checkout} is not a checkout of the gateway")
-        compare_with(checkout, arguments.rounds or comparison.ROUNDS)
+        compare_with(str(checkout), arguments.rounds or comparison.ROUNDS, checkout=checkout)
         return 0
     rounds = arguments.rounds or 3
     with contextlib.ExitStack() as stack:

@@ -17,7 +17,9 @@ hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis_settings.load_profile("seeded")
 
 for name in list(os.environ):
-    is_setting = name.startswith("GATEWAY_") and not name.startswith("GATEWAY_TEST_")
+    is_setting = name.startswith("GATEWAY_") and not name.startswith(
+        ("GATEWAY_TEST_", "GATEWAY_NATIVE")
+    )
     if is_setting or name.lower().endswith("_proxy"):
         del os.environ[name]
 os.environ["GATEWAY_OFFLINE"] = "1"

@@ -16,6 +16,7 @@ from benchmarks.rig.processes import Server, server
 from benchmarks.rig.raw_client import Connection, encode_request
 from benchmarks.rig.results import percentile
 from benchmarks.rig.stream_shapes import SHAPES
+from gateway import native
 
 KEY = "sk-benchmark-0123456789abcdef"
 CLIENTS = 32
@@ -71,11 +72,14 @@ def _in_api(chat: dict[str, Any], path: str) -> dict[str, Any]:
 @contextlib.contextmanager
 def instant_backend() -> Iterator[tuple[Server, int]]:
     """It shares a core with this process. Also gives the core that is left for a proxy."""
-    proxy_core, load_core, *_ = sorted(os.sched_getaffinity(0))
+    if not native.is_in_use():
+        print("The request path is interpreted. scripts/compile compiles it.", file=sys.stderr)
+    proxy_core, load_core, *_ = cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, {load_core})
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with server([sys.executable, "-m", "benchmarks.rig.instant_backend"], "/") as backend:
         yield backend, proxy_core
+    os.sched_setaffinity(0, cores)
 
 
 async def median_ttft_ms(port: int, supply: list[bytes], seconds: float) -> float:

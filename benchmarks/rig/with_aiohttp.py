@@ -33,6 +33,9 @@ class Response:
     def connection(self) -> object:
         return self._reply.connection
 
+    async def feed(self, sink: object) -> None:
+        """aiohttp hands over nothing from within its callback, so each piece is awaited."""
+
 
 class Pool:
     def __init__(self, settings: object) -> None:

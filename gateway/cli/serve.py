@@ -6,6 +6,7 @@ import socket
 import ssl
 from pathlib import Path
 
+from gateway import native
 from gateway.cli.failure import CommandError
 from gateway.http.network import tls_context
 from gateway.http.server import listen, url_of
@@ -53,6 +54,8 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     url = url_of(listener, "https" if settings.tls_cert else "http")
     log.info("Serving policy %s at %s/v1", policy.current.hash, url)
     log.info("Records go to %s.", history)
+    if not native.is_in_use():
+        log.info("The request path is not compiled, and so takes more CPU. See docs/sizing.md.")
     if settings.workers > 1:
         return supervise(settings, listener)
     serve(settings, listener)

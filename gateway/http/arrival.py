@@ -8,13 +8,14 @@ import asyncio
 import socket
 import struct
 import sys
+from typing import Final
 
 from gateway.records.timeline import now
 
 # The kernel's clock ticks at least this often, so a shorter wait may be only a tick passing.
-_TICK_MS = 10
-_LAST_DATA_RECV = struct.Struct("52xI")  # of `struct tcp_info`, in milliseconds
-_BEAT_S = 0.05
+_TICK_MS: Final = 10
+_LAST_DATA_RECV: Final = struct.Struct("52xI")  # of `struct tcp_info`, in milliseconds
+_BEAT_S: Final = 0.05
 
 
 def unread_for(connection: socket.socket | None) -> float | None:

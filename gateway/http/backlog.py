@@ -7,7 +7,7 @@ flight and the probes go on, and it puts the wait here, where teams can take tur
 import asyncio
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Final, NamedTuple, Protocol
 
 from starlette.types import Scope
 
@@ -15,14 +15,14 @@ from gateway.http.overload import Overload
 from gateway.records.timeline import now
 from gateway.settings import MB
 
-_TURN_S = 0.02
+_TURN_S: Final = 0.02
 _FEWEST_STARTS, _MOST_STARTS = 4, 32  # in one turn
-_SMALLEST_SHARE = 2
-_FEW = 64
-_HALF_LIFE_S = 0.5  # of the count of what each team has asked for
+_SMALLEST_SHARE: Final = 2
+_FEW: Final = 64
+_HALF_LIFE_S: Final = 0.5  # of the count of what each team has asked for
 # These hold even for a burst. A team may go past them by its smallest share.
-_MOST_WAITING = 4096
-_MOST_BYTES = 128 * MB
+_MOST_WAITING: Final = 4096
+_MOST_BYTES: Final = 128 * MB
 
 
 class Lane(NamedTuple):

@@ -3,9 +3,8 @@
 import asyncio
 import contextlib
 import io
-from collections.abc import Mapping
 from functools import partial
-from typing import Protocol
+from typing import Final, Protocol
 
 from starlette.types import Receive
 
@@ -14,10 +13,10 @@ from gateway.fairness import READING
 from gateway.http.compression import CompressionError, Decompressor
 from gateway.settings import KB, MB, Settings
 
-_PLAIN = (b"identity", b"")
-_COMPRESSED = (b"gzip", b"x-gzip", b"deflate", b"zstd")
-_SMALL, _SMALL_COMPRESSED = MB, 256 * KB
-_MOST_MEMBERS = 10_000  # each costs time, even if it holds nothing
+_COMPRESSED: Final = (b"gzip", b"x-gzip", b"deflate", b"zstd")
+_SMALL: Final = MB
+_SMALL_COMPRESSED: Final = 256 * KB
+_MOST_MEMBERS: Final = 10_000  # each costs time, even if it holds nothing
 
 
 class ClientLeftError(Exception):
@@ -34,7 +33,7 @@ class Room(Protocol):
 
 async def read_body(
     receive: Receive,
-    headers: Mapping[bytes, bytes],
+    headers: dict[bytes, bytes],
     settings: Settings,
     room: Room,
     *,
@@ -42,15 +41,17 @@ async def read_body(
 ) -> bytes:
     """`is_complete` says that the server has all of it already, which saves setting a timer."""
     max_size = settings.max_request_size
-    encoding = headers.get(b"content-encoding", b"identity").strip().lower()
-    if encoding not in _PLAIN + _COMPRESSED:
+    if encoding := headers.get(b"content-encoding", b""):
+        encoding = encoding.strip().lower()
+    is_plain = encoding == b"" or encoding == b"identity"
+    if not (is_plain or encoding in _COMPRESSED):
         message = (
             "The request's Content-Encoding is not supported. Use gzip, deflate, zstd or none."
         )
         raise GatewayError(415, "unsupported_encoding", message)
-    if (expected := int(headers.get(b"content-length", 0))) > max_size:
+    if (expected := int(headers.get(b"content-length", b"0"))) > max_size:
         raise _too_large(max_size)
-    if expected > _SMALL_COMPRESSED and encoding not in _PLAIN:
+    if expected > _SMALL_COMPRESSED and not is_plain:
         expected = max_size
     if not room.take(expected):
         await room.wait_for(expected)
@@ -67,7 +68,7 @@ async def read_body(
         )
         close = [(b"connection", b"close")]
         raise GatewayError(408, "request_timeout", message, headers=close) from None
-    if encoding not in _PLAIN:
+    if not is_plain:
         body = await _expanded(body, encoding, room, max_size)
     if len(body) != expected and not room.take(len(body)):
         await room.wait_for(len(body))

@@ -6,18 +6,21 @@ features that a proxy turns off. `benchmarks/libraries.py` measures how much.
 
 import asyncio
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import Any, Final, cast
 
 import httptools
 
 from gateway.errors import NO_RETRY, GatewayError, overloaded
+from gateway.http.chunks import only_chunk_of
 from gateway.http.compression import ENCODINGS, CompressionError, Decompressor
 from gateway.records.timeline import now
 
-_MOST_UNREAD = 128 * 1024  # what a slow reader can make the gateway hold, beside one read
-_MOST_FRAMING = 256 * 1024  # bytes without any of the body: headers, trailers, chunk extensions
-_JOINED_UP_TO = 16 * 1024  # a longer body is not worth copying to save a system call
-_PLAIN = (b"", b"identity", b"none", b"utf-8")  # the last two are mistakes that clients forgive
+_MOST_UNREAD: Final = 128 * 1024  # what a slow reader can make the gateway hold, beside one read
+# Bytes without any of the body: headers, trailers, chunk extensions.
+_MOST_FRAMING: Final = 256 * 1024
+_JOINED_UP_TO: Final = 16 * 1024  # a longer body is not worth copying to save a system call
+# The last two are mistakes that clients forgive.
+_PLAIN: Final = (b"", b"identity", b"none", b"utf-8")
 
 
 class NetworkError(Exception):
@@ -55,6 +58,14 @@ def reply_too_large(max_size: int) -> GatewayError:
     return GatewayError(502, "reply_too_large", f"{message} The limit is GATEWAY_MAX_REPLY_SIZE.")
 
 
+class Sink:
+    """Takes a body piece by piece, from within the connection's own callback."""
+
+    def take(self, data: bytes, arrived: float) -> bool:
+        """Return whether the next piece may come the same way."""
+        raise NotImplementedError
+
+
 class Response:
     """Whoever asked for it closes it."""
 
@@ -78,7 +89,7 @@ class Response:
         self.status = 0
         self.headers: dict[bytes, bytes] = {}  # by lower-case name
         self.failure: NetworkError | None = None
-        self.sink: Callable[[bytes], bool] | None = None
+        self.sink: Sink | None = None
         self._unread: list[bytes] = []
         self._unread_size = 0
         self._waiter: asyncio.Future[None] | None = None
@@ -92,8 +103,9 @@ class Response:
                 raise self.failure.anew() if self.failure else _broken()
             self._waiter = self.connection.loop.create_future()
             await self._waiter
-        encoding = self.headers.get(b"content-encoding", b"").lower()
-        if encoding in ENCODINGS:
+        if (encoding := self.headers.get(b"content-encoding")) is None:
+            return
+        if (encoding := encoding.lower()) in ENCODINGS:
             self._decompressor = Decompressor(encoding)
         elif encoding not in _PLAIN:
             self._give_up("has an unknown Content-Encoding")
@@ -122,8 +134,8 @@ class Response:
             else:
                 return b""
 
-    async def feed(self, sink: Callable[[bytes], bool]) -> None:
-        """Hand what arrives to `sink` there and then, for as long as it returns True.
+    async def feed(self, sink: Sink) -> None:
+        """Hand what arrives to `sink` there and then, for as long as it asks for more.
 
         Waking a task for each token would cost as much as relaying it. This also returns where
         there is something to `read` instead, such as the end of the body or a failure.
@@ -199,6 +211,7 @@ class Connection(asyncio.Protocol):
         self.on_body = self._pieces.append  # once per token, so it is no Python function
         self._parser: Any = httptools.HttpResponseParser(self)
         self._framing = 0
+        self._is_between_chunks = False  # so that a whole one can go past the parser
         self._is_complete = False
         self._is_full = False  # the backend is behind with reading the request
 
@@ -212,7 +225,7 @@ class Connection(asyncio.Protocol):
             self.transport.write(head + body if body else head)
         self.response = Response(self)
         self.active_at, self._on_reusable = now(), on_reusable
-        self._framing, self._is_complete = 0, False
+        self._framing, self._is_complete, self._is_between_chunks = 0, False, False
         return self.response
 
     async def write(self, data: bytes) -> None:
@@ -258,6 +271,11 @@ class Connection(asyncio.Protocol):
             self.close()
             return
         self.active_at, response.has_begun = now(), True
+        if self._is_between_chunks and response.sink and (event := only_chunk_of(data)):
+            if not response.sink.take(event, self.active_at):
+                response.wake()
+            return
+        self._is_between_chunks = False
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
@@ -265,8 +283,10 @@ class Connection(asyncio.Protocol):
         if pieces := self._pieces:
             self._framing, body = 0, b"".join(pieces)
             pieces.clear()
+            # The body stopped two bytes short of the data, so those were the end of a chunk.
+            self._is_between_chunks = body.endswith(b"\n\n") and data.endswith(b"\n\n\r\n")
             if response.sink and not (self._is_complete or failure):
-                if response.sink(body):
+                if response.sink.take(body, self.active_at):
                     return
             elif not (response.received(body) or self._is_complete):
                 self.is_paused = True

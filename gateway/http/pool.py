@@ -3,8 +3,7 @@
 import asyncio
 import math
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Final
 from urllib.parse import urlsplit
 
 from gateway import __version__
@@ -17,17 +16,17 @@ from gateway.records.generation import Moments
 from gateway.records.timeline import now
 from gateway.settings import Settings
 
-CONNECT_TIMEOUT_S = 10.0
-IDLE_CONNECTION_S = 55.0  # just under the minute after which many load balancers drop one
+CONNECT_TIMEOUT_S: Final = 10.0
+IDLE_CONNECTION_S: Final = 55.0  # just under the minute after which many load balancers drop one
 # A connection that was already dead fails within a round trip. One that fails later may have been
 # working on the request, which must not be sent, and billed, twice.
 _STALE_WITHIN_S = 2.0
 # The official SDKs give up after ten silent minutes, so nobody is waiting beyond that.
-_LONGEST_SILENCE_S = 600
-_SWEEP_INTERVAL_S = 5  # one timer for all connections, where each read would otherwise set its own
+_LONGEST_SILENCE_S = 600.0
+_SWEEP_INTERVAL_S = 5.0  # one timer for all connections, or each read would set its own
 _SUSPECT_AFTER_S = 1.0
-_MOST_IDLE = 1024  # for each host
-_USUAL_HEADERS = {
+_MOST_IDLE: Final = 1024  # for each host
+_USUAL_HEADERS: Final = {
     "user-agent": f"latency-gateway/{__version__}",
     "accept": "*/*",
     "accept-encoding": "identity",  # a compressor holds tokens back until it has enough of them
@@ -38,15 +37,18 @@ class _UndeliveredError(NetworkError):
     """The peer's TCP never acknowledged the request, as when a NAT has dropped the connection."""
 
 
-class _Idle(list[Connection]):
-    """One host's unused connections, the latest last."""
+class _Idle:
+    """One host's unused connections."""
 
-    usual_wait_s = 0.0  # the longest of the recent waits for headers
-    unanswered_since = math.inf  # when a used connection was sent a request that got no byte back
+    def __init__(self) -> None:
+        self.connections: list[Connection] = []  # the latest last
+        self.usual_wait_s = 0.0  # the longest of the recent waits for headers
+        # When a used connection was sent a request that got no byte back.
+        self.unanswered_since = math.inf
 
     def give(self, connection: Connection) -> None:
-        if len(self) < _MOST_IDLE:
-            self.append(connection)
+        if len(self.connections) < _MOST_IDLE:
+            self.connections.append(connection)
         else:
             connection.close()
 
@@ -56,8 +58,8 @@ class _Idle(list[Connection]):
         if at - self.unanswered_since > max(_SUSPECT_AFTER_S, 4 * self.usual_wait_s):
             # A firewall or proxy that has forgotten one connection has forgotten those as old.
             self.drop_older_than(self.unanswered_since)
-        while self:
-            connection = self.pop()
+        while self.connections:
+            connection = self.connections.pop()
             if not connection.is_closed and connection.active_at > oldest:
                 return connection
             connection.close()
@@ -65,17 +67,40 @@ class _Idle(list[Connection]):
 
     def drop_older_than(self, at: float) -> None:
         self.unanswered_since = math.inf
-        for connection in self:
+        for connection in self.connections:
             if connection.active_at <= at:
                 connection.close()
 
 
-class _Route(NamedTuple):
-    endpoint: Endpoint
-    proxy: Proxy | None
-    idle: _Idle
-    opening: str  # the request line after its method, and what only a proxy reads
-    headers: dict[str, str]
+class _Route:
+    def __init__(self, url: str, endpoint: Endpoint, proxy: Proxy | None, idle: _Idle) -> None:
+        self.endpoint = endpoint
+        self.proxy = proxy
+        self.idle = idle
+        parts = urlsplit(url)
+        # The request line after its method, and what only a proxy reads.
+        if proxy and not endpoint.is_secure:
+            self.opening = f"{url} HTTP/1.1\r\n{proxy.login}"
+        else:
+            query = f"?{parts.query}" if parts.query else ""
+            self.opening = f"{parts.path or '/'}{query} HTTP/1.1\r\n"
+        self._headers = {"host": parts.netloc, **_USUAL_HEADERS}
+        self._latest: dict[str, str] | None = None  # most calls have the headers of the one before
+        self._lines = ""
+
+    def head(self, method: str, headers: dict[str, str], body: bytes | Upload | None) -> bytes:
+        if headers != self._latest:
+            fields = {**self._headers, **headers}
+            lines = "\r\n".join(map(": ".join, fields.items()))
+            if not lines.count("\n") == lines.count("\r") == len(fields) - 1:
+                raise ValueError("a header holds a line break")
+            self._latest, self._lines = headers.copy(), lines
+        size = body.size if isinstance(body, Upload) else len(body or b"")
+        if size is None:
+            framing = "transfer-encoding: chunked\r\n"
+        else:
+            framing = f"content-length: {size}\r\n" if body is not None or method == "POST" else ""
+        return f"{method} {self.opening}{self._lines}\r\n{framing}\r\n".encode()
 
 
 class Pool:
@@ -91,7 +116,7 @@ class Pool:
         self,
         method: str,
         url: str,
-        headers: Mapping[str, str],
+        headers: dict[str, str],
         body: bytes | None,
         moments: Moments,
         connect_timeout_s: float = CONNECT_TIMEOUT_S,
@@ -100,7 +125,7 @@ class Pool:
     ) -> Response:
         """Return once the headers have come, or raise NetworkError. Names are in lower case."""
         route = self._routes.get(url) or self._new_route(url)
-        head = _head(method, route, headers, body)
+        head = route.head(method, headers, body)
         moments.started = now()
         # On a used connection, there is no telling whether a lost request arrived.
         idle = route.idle
@@ -132,14 +157,14 @@ class Pool:
             used = moments.sent = None
 
     async def upload(
-        self, method: str, url: str, headers: Mapping[str, str], body: Upload, moments: Moments
+        self, method: str, url: str, headers: dict[str, str], body: Upload, moments: Moments
     ) -> Response:
         """As `send`, on a new connection: were a used one dead, the body could not be repeated."""
         route = self._routes.get(url) or self._new_route(url)
         moments.started = now()
         connection = await self._dial(route, CONNECT_TIMEOUT_S)
         moments.sent = now()
-        response = connection.send(_head(method, route, headers, body), None, None)
+        response = connection.send(route.head(method, headers, body), None, None)
         try:
             await body.send(connection, response)
             await response.begun()
@@ -170,16 +195,9 @@ class Pool:
         return connection
 
     def _new_route(self, url: str) -> _Route:
-        parts, endpoint = urlsplit(url), Endpoint.of(url)
-        proxy = proxy_for(endpoint, self._settings)
-        if proxy and not endpoint.is_secure:
-            opening = f"{url} HTTP/1.1\r\n{proxy.login}"
-        else:
-            opening = f"{parts.path or '/'}{'?' if parts.query else ''}{parts.query} HTTP/1.1\r\n"
-        headers = {"host": parts.netloc, **_USUAL_HEADERS}
-        self._routes.put(
-            url, route := _Route(endpoint, proxy, self._idle[endpoint], opening, headers)
-        )
+        endpoint = Endpoint.of(url)
+        route = _Route(url, endpoint, proxy_for(endpoint, self._settings), self._idle[endpoint])
+        self._routes.put(url, route)
         return route
 
     def _sweep(self) -> None:
@@ -195,7 +213,7 @@ class Pool:
                 connection.close(NetworkError("backend_timeout", "did not answer in time"))
         self._open = {connection for connection in self._open if not connection.is_closed}
         for idle in self._idle.values():
-            idle[:] = [connection for connection in idle if not connection.is_closed]
+            idle.connections = [each for each in idle.connections if not each.is_closed]
         self._sweeper = asyncio.get_running_loop().call_later(_SWEEP_INTERVAL_S, self._sweep)
 
 
@@ -203,20 +221,3 @@ def _is_undelivered(connection: Connection) -> bool:
     if connection.is_closed or connection.response is None or connection.response.has_begun:
         return False
     return is_unacknowledged(connection.socket.get_extra_info("socket"))
-
-
-def _head(
-    method: str, route: _Route, headers: Mapping[str, str], body: bytes | Upload | None
-) -> bytes:
-    fields = {**route.headers, **headers}
-    if isinstance(body, Upload):
-        if body.size is None:
-            fields["transfer-encoding"] = "chunked"
-        else:
-            fields["content-length"] = str(body.size)
-    elif body is not None or method == "POST":
-        fields["content-length"] = str(len(body or b""))
-    lines = "\r\n".join(map(": ".join, fields.items()))
-    if not lines.count("\n") == lines.count("\r") == len(fields) - 1:
-        raise ValueError("a header holds a line break")
-    return f"{method} {route.opening}{lines}\r\n\r\n".encode()

@@ -39,6 +39,7 @@ STATUS_LINE.update({status: b"HTTP/1.1 %d \r\n" % status for status in range(600
 class HttpProtocol(HttpToolsProtocol):
     scope: Any
     parser: Any
+    headers: Headers
 
     def __init__(self, timeout_s: float, **arguments: Any) -> None:
         super().__init__(**arguments)

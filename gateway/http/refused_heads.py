@@ -6,11 +6,13 @@ was parsed and refused is remembered for a moment, and its like are known by com
 """
 
 import re
+from typing import Final
 
 from gateway.http.backlog import Lane
 
-_LENGTH = re.compile(rb"\r\ncontent-length: ?(\d{1,9})\r\n", re.IGNORECASE)
-_LONGEST, _MOST = 4096, 1024
+_LENGTH: Final = re.compile(rb"\r\ncontent-length: ?(\d{1,9})\r\n", re.IGNORECASE)
+_LONGEST: Final = 4096
+_MOST: Final = 1024
 
 
 def shape_of(data: bytes) -> tuple[bytes, int] | None:

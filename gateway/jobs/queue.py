@@ -5,6 +5,7 @@ import logging
 import re
 import time
 from collections import deque
+from typing import Final
 
 from gateway.errors import NO_RETRY, GatewayError, too_many
 from gateway.jobs.base import Job, JobStore
@@ -20,11 +21,11 @@ from gateway.wire.request import Generation
 
 log = logging.getLogger(__name__)
 
-ROUTE = "/gateway/jobs"
+ROUTE: Final = "/gateway/jobs"
 
-_FAILURE_SAID_FOR_S = 10
-_OWN_REFUSALS = ("rate_limit_exceeded", "overloaded")
-_PREFERS_ASYNC = re.compile(rb"(?:^|,)\s*respond-async\s*(?:$|[,;])", re.IGNORECASE)
+_FAILURE_SAID_FOR_S: Final = 10
+_OWN_REFUSALS: Final = ("rate_limit_exceeded", "overloaded")
+_PREFERS_ASYNC: Final = re.compile(rb"(?:^|,)\s*respond-async\s*(?:$|[,;])", re.IGNORECASE)
 
 
 def prefers_async(exchange: Exchange) -> bool:

@@ -11,6 +11,7 @@ from gateway.errors import GatewayError
 from gateway.lab.simulated_model import Behaviour, DroppedError, SimulatedModel
 from gateway.settings import MB
 from gateway.wire.chat.assembly import ChatAssembly
+from gateway.wire.chat.choices import wants_usage
 from gateway.wire.chat.request import ChatRequest
 from gateway.wire.content import text_of
 from gateway.wire.envelopes import openai_envelope
@@ -73,7 +74,7 @@ class Simulator:
                 async for chunk in chunks:
                     if not request.wants_stream:
                         assembly.add(chunk)
-                    elif chunk["choices"] or request.wants_usage:
+                    elif chunk["choices"] or wants_usage(request.body):
                         await response.write(frame(encode(chunk)))
             if not request.wants_stream:
                 return web.json_response(assembly.document())

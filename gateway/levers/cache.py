@@ -24,6 +24,7 @@ from gateway.store.base import EntryKind
 from gateway.store.shared_cache import Fetching, SharedCache
 from gateway.upstream.failures import may_send_a_copy
 from gateway.wire.conversation import Conversation
+from gateway.wire.json_pieces import encode_in_pieces
 from gateway.wire.jsoncodec import encode
 from gateway.wire.request import Generation
 
@@ -241,7 +242,8 @@ def _key_of(exchange: Exchange, plan: Plan[Generation]) -> str:
         context.append([exchange.record.rule or ""])
     if exchange.record.arm:
         context.append(exchange.record.arm)
-    return hashlib.sha256(encode([context, body])).hexdigest()
+    written = (encode_in_pieces if exchange.is_huge else encode)([context, body])
+    return hashlib.sha256(written).hexdigest()
 
 
 def _control(exchange: Exchange) -> bytes:

@@ -1,6 +1,6 @@
 """Moving a request to a model that the client did not ask for, without making it invalid."""
 
-from typing import cast
+from typing import Final, cast
 
 from gateway.levers.cap import cap_for
 from gateway.levers.plan import Plan
@@ -17,29 +17,32 @@ from gateway.wire.translations import can_express, for_backend, is_redrafted, se
 from gateway.wire.unknown import extra_fields, has_unknown_inside, is_bare
 from gateway.wire.unsupported import fields_used
 
-ASSUMED_CONTEXT_TOKENS = 8192
-_ASSUMED_ANSWER_TOKENS = 1024
+ASSUMED_CONTEXT_TOKENS: Final = 8192
+_ASSUMED_ANSWER_TOKENS: Final = 1024
 # The client's code relies on these, so they cannot simply be removed.
-_ESSENTIAL_FIELDS = frozenset(
+_ESSENTIAL_FIELDS: Final = frozenset(
     {"logprobs", "stop", "stop_sequences", "response_format", "tools", "tool_choice"}
 )
 # Extensions that any model can take, and that a server which lacks them can safely ignore.
-_OPTIONAL_FIELDS = frozenset(
+_OPTIONAL_FIELDS: Final = frozenset(
     """top_k min_p typical_p repetition_penalty repeat_penalty seed min_tokens chat_template_kwargs
     cache_prompt cache_salt cache_control keep_alive priority client_metadata diagnostics usage
     context_management""".split()
 )
 # Extensions that belong to a kind of server, whichever of its models answers.
-_SERVER_FIELDS = frozenset(
+_SERVER_FIELDS: Final = frozenset(
     """guided_json guided_regex guided_choice guided_grammar structured_outputs grammar json_schema
     regex ebnf stop_token_ids ignore_eos skip_special_tokens""".split()
 )
 # The API's own fields that only some models take.
-_MODEL_FIELDS = ("speed", "inference_geo", "prediction")
-_MAY_NOT_TAKE = "may not take this request's files, thinking, built-in tools or unknown items"
-_SAMPLES, _SAMPLE_LENGTH = 32, 96
-_REASONING_MODEL_FIELDS = {"verbosity": "verbosity", "text": "text.verbosity"}
-_DISPLAY_OPTIONS = ("reasoning.summary", "reasoning.generate_summary", "reasoning.exclude")
+_MODEL_FIELDS: Final = ("speed", "inference_geo", "prediction")
+_MAY_NOT_TAKE: Final = (
+    "may not take this request's files, thinking, built-in tools or unknown items"
+)
+_SAMPLES: Final = 32
+_SAMPLE_LENGTH: Final = 96
+_REASONING_MODEL_FIELDS: Final = {"verbosity": "verbosity", "text": "text.verbosity"}
+_DISPLAY_OPTIONS: Final = ("reasoning.summary", "reasoning.generate_summary", "reasoning.exclude")
 
 
 def obstacle(
@@ -148,7 +151,7 @@ def _has_foreign_fields(request: Conversation, profile: Profile, *, is_alike: bo
 
 def _is_within(request: Conversation, tokens: int, needs: set[Need], *, with_margin: bool) -> bool:
     """The margin is for a small model's poorer tokenizer, and is wider for a mere sample."""
-    texts = list(map(request.text_of_item, request.items))
+    texts = [request.text_of_item(item) for item in request.items]
     if request.system_field:
         texts.append(text_of(request.body.get(request.system_field)))
     tokens -= TOKENS_PER_TURN * len(texts)
@@ -157,8 +160,8 @@ def _is_within(request: Conversation, tokens: int, needs: set[Need], *, with_mar
     if "tools" in needs:
         texts += map(request.calls_in, request.items)
         texts.append(encode(request.all_tools).decode())
-    characters = sum(map(len, texts))
-    if characters * (1 if all(map(str.isascii, texts)) else 4) <= tokens:
+    characters = sum(len(text) for text in texts)
+    if characters * (1 if all(text.isascii() for text in texts) else 4) <= tokens:
         return True  # no token is shorter than a byte
     if characters <= 4 * _SAMPLES * _SAMPLE_LENGTH:
         return estimate_tokens("".join(texts)) * (1.3 if with_margin else 1) <= tokens
@@ -181,8 +184,10 @@ def _sample(texts: list[str], stride: int) -> str:
 
 def answer_tokens(request: Conversation, cap: int | None) -> int:
     """The room to keep free for the answer."""
-    limits = [limit for limit in (request.output_limit(), cap) if limit is not None]
-    return min(limits, default=_ASSUMED_ANSWER_TOKENS)
+    limit = request.output_limit()
+    if limit is None:
+        return _ASSUMED_ANSWER_TOKENS if cap is None else cap
+    return limit if cap is None else min(limit, cap)
 
 
 def answer_tokens_on(target: Model, plan: Plan[Conversation]) -> int:
@@ -193,7 +198,7 @@ def answer_tokens_on(target: Model, plan: Plan[Conversation]) -> int:
 def move(plan: Plan[Conversation], target: Model) -> None:
     """Remove or restate what was meant for the plan's model and would be refused by `target`."""
     request, source, profile = plan.request, plan.model, target.profile
-    stated = dict(request.body)
+    stated = request.body.copy()
     if not profile.reasoning:
         _remove_reasoning(request)
     elif effort := reasoning.baseline_effort(stated, source.profile):
@@ -220,7 +225,7 @@ def move(plan: Plan[Conversation], target: Model) -> None:
 
 
 def _remove_reasoning(request: Conversation) -> None:
-    request.body = dict(reasoning.without_reasoning(request.body))
+    request.body = reasoning.without_reasoning(request.body).copy()
     for root, path in _REASONING_MODEL_FIELDS.items():
         if root in request.body and get_path(request.body, path) is not None:
             request.body = without_path(request.body, path)

@@ -1,8 +1,9 @@
 """What the levers work on: one request's model, its edited body, and what was decided and why."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar, cast
+from collections.abc import Callable
+from typing import Final, Generic, NamedTuple, TypeVar, cast
+
+from mypy_extensions import mypyc_attr
 
 from gateway.policy.addresses import Address
 from gateway.policy.compiled import Model, Policy
@@ -13,7 +14,7 @@ from gateway.wire.request import Generation, Request
 
 R = TypeVar("R", bound=Request, covariant=True)
 
-SKIPPED = "skipped"  # the tag of a lever that was needed and could not apply
+SKIPPED: Final = "skipped"  # the tag of a lever that was needed and could not apply
 
 
 class Origin(NamedTuple, Generic[R]):
@@ -23,7 +24,7 @@ class Origin(NamedTuple, Generic[R]):
     request: R
 
 
-@dataclass(slots=True)
+@mypyc_attr(serializable=True)  # for `copy`
 class Plan(Generic[R]):
     """One way to send one request: the model, the body as that model gets it, and the reasons.
 
@@ -32,36 +33,44 @@ class Plan(Generic[R]):
     Its tags are for people. Whatever steers the code is a field.
     """
 
-    policy: Policy
-    team: str
-    levers: Levers
-    model: Model
-    request: R
-    tags: dict[str, str] = field(default_factory=dict)
-    reasons: dict[str, str] = field(default_factory=dict)
-    headers: Mapping[bytes, bytes] = field(default_factory=dict)  # the client's
-    origin: Origin[R] = field(init=False)
-    pinned_replica: Address | None = None  # holds the conversation that this continues
-    holder: Model | None = None  # has that conversation, because a lever once sent it there
-    keeps_salt: bool = False  # the team's cache stays its own, although the prefix lever is off
-    is_routed: bool = False  # the router found it simple, and moved it to the small tier
-    is_as_sent: bool = False  # a backend refused the edits, so they were taken back
-    refused_edits: tuple[str, ...] = ()  # left out, because the model has lately refused them
-    moved_text: str = ""  # what the prefix lever moved to the end of the system text
-    late_texts: tuple[str, ...] = ()  # and to system messages after the history
-    trimmed_tokens: int = 0
-    limit: int | None = None  # the output limit that the gateway checks
-    answer_limit: int | None = None  # and a lower one for the visible part, beside reasoning
-    limit_is_ours: bool = False  # the client sent none
-    limit_is_doubled: bool = False  # `max_tokens` was added beside `max_completion_tokens`
-    learned_profile: Profile | None = None  # the model's, where this team's replies add to it
-    # Adds what retrieval found, which comes after planning, to this or another plan.
-    add_passages: "Callable[[Plan[Request]], None] | None" = None
-    dry_run: "Plan[R] | None" = None  # in observe mode, the plan that was not carried out
-
-    def __post_init__(self) -> None:
-        self.origin = Origin(self.model, self.request)
-        self.request = self.request.copy()
+    def __init__(
+        self,
+        policy: Policy,
+        team: str,
+        levers: Levers,
+        model: Model,
+        request: R,
+        tags: dict[str, str] | None = None,
+        reasons: dict[str, str] | None = None,
+        headers: dict[bytes, bytes] | None = None,
+    ) -> None:
+        self.policy = policy
+        self.team = team
+        self.levers = levers
+        self.model = model
+        self.request = request.copy()
+        self.tags = {} if tags is None else tags
+        self.reasons = {} if reasons is None else reasons
+        self.headers = {} if headers is None else headers  # the client's
+        self.origin = Origin(model, request)
+        self.pinned_replica: Address | None = None  # holds the conversation that this continues
+        # Has that conversation, because a lever once sent it there.
+        self.holder: Model | None = None
+        self.keeps_salt = False  # the team's cache stays its own, although the prefix lever is off
+        self.is_routed = False  # the router found it simple, and moved it to the small tier
+        self.is_as_sent = False  # a backend refused the edits, so they were taken back
+        self.refused_edits: tuple[str, ...] = ()  # left out: the model has lately refused them
+        self.moved_text = ""  # what the prefix lever moved to the end of the system text
+        self.late_texts: tuple[str, ...] = ()  # and to system messages after the history
+        self.trimmed_tokens = 0
+        self.limit: int | None = None  # the output limit that the gateway checks
+        self.answer_limit: int | None = None  # a lower one for the visible part, beside reasoning
+        self.limit_is_ours = False  # the client sent none
+        self.limit_is_doubled = False  # `max_tokens` was added beside `max_completion_tokens`
+        self.learned_profile: Profile | None = None  # the model's, with what this team has seen
+        # Adds what retrieval found, which comes after planning, to this or another plan.
+        self.add_passages: Callable[[Plan[Request]], None] | None = None
+        self.dry_run: Plan[R] | None = None  # in observe mode, the plan that was not carried out
 
     @property
     def is_moved(self) -> bool:

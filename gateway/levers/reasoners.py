@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import logging
 from collections import deque
+from typing import Final
 
 from gateway.levers.plan import Plan
 from gateway.lru import LRU
@@ -22,10 +23,10 @@ from gateway.wire.request import Generation
 
 log = logging.getLogger(__name__)
 
-_KIND = EntryKind("reasoning-model/1", room=4 * MB)
-_STORED_S = 7 * 86400
-_SHARE_INTERVAL_S = 1
-_MODELS_PER_TEAM = 128
+_KIND: Final = EntryKind("reasoning-model/1", room=4 * MB)
+_STORED_S: Final = 7 * 86400
+_SHARE_INTERVAL_S: Final = 1
+_MODELS_PER_TEAM: Final = 128
 
 
 class Reasoners:

@@ -2,17 +2,18 @@
 
 import asyncio
 from collections import defaultdict, deque
+from typing import Final
 
 from gateway.errors import GatewayError, overloaded
 from gateway.records.timeline import Timeline, now
 from gateway.settings import MB
 
-_LARGE = MB  # counts twice, for the copies made while it is read and sent on
-_VALUE_SIZE = 64  # about what Python needs for one, beside its text
+_LARGE: Final = MB  # counts twice, for the copies made while it is read and sent on
+_VALUE_SIZE: Final = 64  # about what Python needs for one, beside its text
 # A team may hold this many times what it leaves free: three quarters if it is alone.
-_SHARE = 3
-_LONGEST_WAIT_S = 10
-_MOST_WAITING = 256  # each with the start of its body. A team's first may always wait
+_SHARE: Final = 3
+_LONGEST_WAIT_S = 10.0
+_MOST_WAITING: Final = 256  # each with the start of its body. A team's first may always wait
 
 
 class BodyBudget:

@@ -32,8 +32,9 @@ class Address:
         return self.origin + self.path
 
     def url(self, path: str = "", query: str = "") -> str:
-        queries = "&".join(filter(None, (self.query, query)))
-        return f"{self}{path}?{queries}" if queries else f"{self}{path}"
+        url = self.origin + self.path + path
+        queries = f"{self.query}&{query}" if self.query and query else self.query or query
+        return f"{url}?{queries}" if queries else url
 
     def secrets(self) -> list[str]:
         token = self.basic_auth.removeprefix("Basic ")

@@ -2,15 +2,15 @@
 
 import fnmatch
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import lru_cache
-from typing import Annotated, Any
+from typing import Annotated, Any, Final
 
 from pydantic import AfterValidator
 
 from gateway.policy.values import Keyword, Many, Name, Named, Secret
 
-_SET_BY_THE_GATEWAY = (
+_SET_BY_THE_GATEWAY: Final = (
     "host",
     "content-length",
     "content-type",
@@ -18,22 +18,31 @@ _SET_BY_THE_GATEWAY = (
     "connection",
     "via",
 )
-_HOLD_A_KEY = ("authorization", "x-api-key", "api-key", "x-goog-api-key", "cookie", "set-cookie")
+_HOLD_A_KEY: Final = (
+    "authorization",
+    "x-api-key",
+    "api-key",
+    "x-goog-api-key",
+    "cookie",
+    "set-cookie",
+)
 # They hold a key, describe one connection or one body, or are the gateway's own.
-_NEVER_PASSED = (
+_NEVER_PASSED: Final = (
     *_SET_BY_THE_GATEWAY,
     *_HOLD_A_KEY,
     *("proxy-*", "keep-alive", "upgrade", "http2-settings", "te", "trailer", "expect"),
     *("accept-encoding", "content-encoding", "date", "server-timing", "x-gateway-*"),
 )
 # They choose who is billed and whose data is seen, so a glob does not let them through.
-_SELECT_AN_ACCOUNT = (
+_SELECT_AN_ACCOUNT: Final = (
     "anthropic-workspace-id",
     "openai-organization",
     "openai-project",
     "chatgpt-account-id",
     "x-goog-user-project",
 )
+_MOST_NAMES: Final = 64  # whose verdicts are remembered
+_LONGEST_NAME: Final = 64
 
 
 def _check_name(name: str) -> None:
@@ -59,7 +68,7 @@ def _check_passed(glob: str) -> str:
 def check_matched_header(name: str) -> None:
     """A header that a rule reads is stored with a job, and read again when the job runs."""
     _check_name(name)
-    if name in (*_HOLD_A_KEY, "proxy-authorization"):
+    if name in _HOLD_A_KEY or name == "proxy-authorization":
         raise ValueError(f"'{name}' holds a secret, which no rule may read; match on `team`")
     if name in ("content-length", "content-encoding", "transfer-encoding"):
         raise ValueError(f"'{name}' only says how the body travels; match on `input_tokens`")
@@ -74,9 +83,18 @@ class HeaderFilter:
 
     def __init__(self, globs: Iterable[str]) -> None:
         self._is_listed = _matcher(tuple(globs))
+        self._verdicts: dict[bytes, bool] = {}
 
-    def pick(self, headers: Mapping[bytes, bytes]) -> list[tuple[bytes, bytes]]:
-        return [(name, headers[name]) for name in filter(self._is_listed, headers)]
+    def pick(self, headers: dict[bytes, bytes]) -> list[tuple[bytes, bytes]]:
+        return [(name, value) for name, value in headers.items() if self._lets_through(name)]
+
+    def _lets_through(self, name: bytes) -> bool:
+        verdict = self._verdicts.get(name)
+        if verdict is None:
+            verdict = self._is_listed(name) is not None
+            if len(self._verdicts) < _MOST_NAMES and len(name) < _LONGEST_NAME:
+                self._verdicts[name] = verdict
+        return verdict
 
 
 @lru_cache(maxsize=256)

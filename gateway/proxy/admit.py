@@ -1,8 +1,7 @@
 """Letting a request in: whose it is, and whether it is well-formed."""
 
-from collections.abc import Mapping
 from functools import partial
-from typing import TypeVar
+from typing import Final, TypeVar
 
 from gateway.errors import GatewayError, too_many
 from gateway.fairness import READING, current_team
@@ -10,6 +9,7 @@ from gateway.http.body import read_body
 from gateway.http.scope import ARRIVED, BODY_ARRIVED, DEPLOYMENT
 from gateway.jobs.queue import prefers_async
 from gateway.limits.bodies import BodyBudget, Hold
+from gateway.native import give_way
 from gateway.policy.compiled import Caller, Policy, key_digest
 from gateway.proxy.exchange import After, Exchange
 from gateway.proxy.responder import Responder
@@ -17,6 +17,7 @@ from gateway.records.timeline import now
 from gateway.settings import KB, Settings
 from gateway.upstream.headers import forwarded_headers
 from gateway.upstream.via import extend_via
+from gateway.wire.json_pieces import AT_ONCE, decode_in_pieces
 from gateway.wire.json_values import check_values
 from gateway.wire.jsoncodec import decode_and_count
 from gateway.wire.request import Request
@@ -25,20 +26,26 @@ from gateway.wire.responses.utilities import ResponsesUtility
 
 R = TypeVar("R", bound=Request)
 
-_LEAST_BACKLOG_S = 0.001  # every request waits a moment for its task to start
-_SMALL, _MANY_COMMAS = 256 * 1024, 50_000  # past both, reading the values takes some 10 ms
-_READ_ANYWAY = 64 * KB  # so that the refusal's record names its rule and model
-_HAVE_INPUT_ITEMS = (ResponsesRequest, ResponsesUtility)
+_LEAST_BACKLOG_S: Final = 0.001  # every request waits a moment for its task to start
+_SMALL: Final = 256 * KB
+_MANY_COMMAS: Final = 20_000  # past both, reading the values takes some 10 ms
+_READ_ANYWAY: Final = 64 * KB  # so that the refusal's record names its rule and model
+_HAVE_INPUT_ITEMS: Final = (ResponsesRequest, ResponsesUtility)
 
 
-def identify(policy: Policy, headers: Mapping[bytes, bytes]) -> Caller:
+def identify(policy: Policy, headers: dict[bytes, bytes]) -> Caller:
     """The key may be where the OpenAI, Anthropic or Azure SDK puts it.
 
     An SDK can add a stale one from its environment, so of several the first known one counts.
     """
-    scheme, _, credentials = headers.get(b"authorization", b"").partition(b" ")
-    bearer = credentials.strip() if scheme.lower() == b"bearer" else None
-    keys = [key for key in (headers.get(b"x-api-key"), bearer, headers.get(b"api-key")) if key]
+    keys = []
+    if key := headers.get(b"x-api-key"):
+        keys.append(key)
+    authorization = headers.get(b"authorization", b"")
+    if authorization[:7].lower() == b"bearer " and (key := authorization[7:].strip()):
+        keys.append(key)
+    if key := headers.get(b"api-key"):
+        keys.append(key)
     if len(keys) > 1:
         keys.sort(key=lambda key: key_digest(key) not in policy.callers)
     return policy.identify(keys[0] if keys else None)
@@ -98,8 +105,7 @@ async def read_request(
     exchange.request = request
     record.asked_model = request.model
     record.streamed = will_stream and request.wants_stream
-    holds_stream = record.streamed and is_limited
-    client.watch(settings, responder.break_silence if holds_stream else None)
+    client.watch()
     exchange.timeline.worked(started)
     return request
 
@@ -118,8 +124,13 @@ def _parsed(
     dialect: type[R], body: bytes, settings: Settings, deployment: str | None
 ) -> tuple[R, int]:
     """The request, and the number of its values."""
-    check_values(body, settings.max_json_values)
-    fields, values = decode_and_count(body, settings.max_json_depth)
+    if len(body) >= 2 * settings.max_json_values:  # each takes two bytes or more
+        check_values(body, settings.max_json_values)
+    if len(body) > AT_ONCE:
+        fields, values = decode_and_count(body, settings.max_json_depth, decode_in_pieces)
+        give_way()
+    else:
+        fields, values = decode_and_count(body, settings.max_json_depth)
     request, most = dialect(fields), settings.max_messages
     turns = fields.get("input" if issubclass(dialect, _HAVE_INPUT_ITEMS) else "messages")
     if type(turns) is list and len(turns) > most:

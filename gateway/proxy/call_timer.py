@@ -1,7 +1,5 @@
 """Timing a request's calls to models as its user felt them: one wait, however many attempts."""
 
-from dataclasses import replace
-
 from gateway.records.generation import Moments, time_call, time_decoding, time_hidden_reasoning
 from gateway.records.timeline import Timeline, now
 from gateway.upstream.attempt import Attempt
@@ -22,9 +20,7 @@ class CallTimer:
         """A later attempt's wait joins the stage, and so is no part of the first one's prefill."""
         waited_s, first = now() - since, self._first
         if first and first.sent:
-            self._first = replace(
-                first, started=first.started + waited_s, sent=first.sent + waited_s
-            )
+            self._first = Moments(first.started + waited_s, first.sent + waited_s)
         earlier_ms = self._timeline.record.stages_ms.get("queue", 0)
         self._timeline.stage("queue", since - earlier_ms / 1000)
 
@@ -53,8 +49,9 @@ class CallTimer:
     def _moments(self, attempt: Attempt, ended: float | None) -> Moments:
         """The user's wait began with the first attempt, whichever one answered."""
         own, first = attempt.call.moments, self._first or attempt.call.moments
-        started, sent = first.started or own.started or now(), first.sent or own.sent
-        return Moments(started, sent, own.answered, own.first_token, own.first_answer, ended)
+        felt = Moments(first.started or own.started or now(), first.sent or own.sent)
+        felt.first_token, felt.first_answer, felt.ended = own.first_token, own.first_answer, ended
+        return felt
 
     def _time(self, moments: Moments, until: float, *, was_shown: bool) -> None:
         time_call(self._timeline, moments, until)

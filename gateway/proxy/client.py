@@ -3,19 +3,20 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Coroutine, Iterator
-from typing import Any
+from typing import Any, Final
 
 from starlette.types import Receive, Scope, Send
 
 from gateway.http.scope import HOLD_HEAD, ON_END, WRITE_NOW
+from gateway.proxy.ticker import Ticker
 from gateway.records.headers import Headers
-from gateway.settings import Settings
 
 BreakSilence = Callable[[], Coroutine[Any, Any, None]]
 
-_OFF = (b"0", b"false", b"off", b"no")
-_UNBUFFERED = (b"x-accel-buffering", b"no")  # or nginx would collect it all before passing it on
-_STREAM_HEADERS = [
+_OFF: Final = (b"0", b"false", b"off", b"no")
+# Or nginx would collect it all before passing it on.
+_UNBUFFERED: Final = (b"x-accel-buffering", b"no")
+_STREAM_HEADERS: Final = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     _UNBUFFERED,
@@ -28,18 +29,19 @@ class Client:
     ) -> None:
         self.scope = scope
         self.receive = receive
-        self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        if len(self.headers) < len(scope["headers"]):
+        self._write_now: Callable[[bytes], bool] | None = scope.get(WRITE_NOW)
+        self.headers: dict[bytes, bytes] = dict(lines := scope["headers"])
+        if len(self.headers) < len(lines):
             for name in (b"via", b"anthropic-beta"):  # lists, which may come line by line
                 if name in self.headers:
-                    self.headers[name] = b",".join(v for n, v in scope["headers"] if n == name)
+                    self.headers[name] = b",".join(v for n, v in lines if n == name)
         self.job_of = job_of  # the team, where this stands for a job and not a connection
-        self.wants_progress = self.headers.get(b"x-gateway-progress", b"0").lower() not in _OFF
+        progress = self.headers.get(b"x-gateway-progress")
+        self.wants_progress = progress is not None and progress.lower() not in _OFF
         self.has_left = False
         self.is_streaming = False  # the status line has gone, so an error can only be an event
         self.is_sending_body = False  # and not even that, since what it gets is no event stream
         self._send = send
-        self._write_now: Callable[[bytes], bool] | None = scope.get(WRITE_NOW)
         self._answered = False
         self._spoke = False
         self._is_gone = False
@@ -50,21 +52,21 @@ class Client:
         self._handler: asyncio.Task[object] | None = None
         self._watcher: asyncio.Task[None] | None = None
         self._reminder: asyncio.Task[None] | None = None
-        self._ticker: asyncio.TimerHandle | None = None
+        self._ticker: Ticker | None = None
+        self._break_silence: BreakSilence | None = None
 
-    def watch(self, settings: Settings, break_silence: BreakSilence | None) -> None:
-        """From now on, cancel the calling task if the client leaves.
-
-        `break_silence` is called whenever nothing has been written for long.
-        """
-        loop, patience_s = asyncio.get_running_loop(), settings.hold_headers
-        self._handler = asyncio.current_task(loop)
+    def watch(self) -> None:
+        """From now on, cancel the calling task if the client leaves."""
+        self._handler = asyncio.current_task()
         if call_at_end := self.scope.get(ON_END):
             call_at_end(self._ended)
         else:
-            self._watcher = loop.create_task(self._await_disconnect())
-        if break_silence:
-            self._ticker = loop.call_later(patience_s, self._tick, patience_s, break_silence)
+            self._watcher = asyncio.create_task(self._await_disconnect())
+
+    def watch_silence(self, ticker: Ticker, break_silence: BreakSilence) -> None:
+        """Call back whenever nothing has been written for one of the ticker's intervals."""
+        self._ticker, self._break_silence = ticker, break_silence
+        ticker.start(self, self._tick)
 
     async def send_json(self, status: int, headers: Headers, body: bytes) -> None:
         self._answered = True
@@ -77,9 +79,9 @@ class Client:
     async def start_stream(self, headers: Headers, *, has_frames: bool = False) -> None:
         """With `has_frames`, the caller writes at once, and the headers go out with that."""
         self.is_streaming = True
+        headers = _STREAM_HEADERS + headers
         if has_frames and (hold_head := self.scope.get(HOLD_HEAD)):
             hold_head()
-        headers = _STREAM_HEADERS + headers
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
     async def start_body(self, status: int, headers: Headers) -> None:
@@ -157,14 +159,13 @@ class Client:
 
     def _ended(self) -> None:
         if self._ticker:
-            self._ticker.cancel()
+            self._ticker.stop(self)
+        self._break_silence = None  # it refers back here
         self._is_gone = True
         self._stop_if_unwanted()
 
-    def _tick(self, patience_s: float, break_silence: BreakSilence) -> None:
-        if not (self._spoke or self._answered or self._is_writing or self._catching_up):
-            self._reminder = asyncio.create_task(break_silence())
+    def _tick(self) -> None:
+        is_silent = not (self._spoke or self._answered or self._is_writing or self._catching_up)
+        if is_silent and self._break_silence:
+            self._reminder = asyncio.create_task(self._break_silence())
         self._spoke = False
-        self._ticker = asyncio.get_running_loop().call_later(
-            patience_s, self._tick, patience_s, break_silence
-        )

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Coroutine
 from enum import IntEnum
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
 
 from gateway.errors import drop_traceback
 from gateway.fairness import READING
@@ -18,15 +18,16 @@ from gateway.records.timeline import Timeline
 from gateway.settings import MB
 from gateway.upstream.attempt import Attempt
 from gateway.upstream.call import Call
+from gateway.wire.json_pieces import AT_ONCE
 from gateway.wire.request import Request
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_LARGE = 2 * MB  # each step takes some milliseconds from here on
-_MANY_VALUES = 10_000
-_PAUSE_S = 0.0003
+_LARGE: Final = 2 * MB  # each step takes some milliseconds from here on
+_MANY_VALUES: Final = 10_000
+_PAUSE_S: Final = 0.0003
 
 
 class After(IntEnum):
@@ -43,7 +44,10 @@ class After(IntEnum):
     STORE = 4  # the record goes to the store
 
 
-_STEPS = len(After)
+class _Callback:
+    def __init__(self, step: int, call: "Callable[[Exchange], object]") -> None:
+        self.step = step  # one of `After`
+        self.call: Callable[[Exchange], object] | None = call  # until it has been called
 
 
 class Exchange:
@@ -76,7 +80,7 @@ class Exchange:
         self.is_second_best = False  # something failed or was given up on the way to its answer
         self._decisions: list[tuple[str, str | None, str]] = []
         self._tasks: list[asyncio.Task[Any]] = []
-        self._afterwards: list[tuple[Callable[[Exchange], None], ...]] = [()] * _STEPS
+        self._afterwards: list[_Callback] = []
 
     def set_plan(self, plan: Plan[Request]) -> None:
         """Make this the plan that the record and the headers tell of."""
@@ -113,6 +117,11 @@ class Exchange:
     def is_large(self) -> bool:
         return self.request_size > _LARGE or self.request_values > _MANY_VALUES
 
+    @property
+    def is_huge(self) -> bool:
+        """Whether its JSON is to be decoded and encoded in pieces."""
+        return self.request_size > AT_ONCE
+
     async def compute(self, work: Callable[[], T]) -> T:
         """Do work that grows with the request: in a thread, if it would hold up the others."""
         return await READING.run(work) if self.is_large else work()
@@ -121,18 +130,21 @@ class Exchange:
         """Between the steps of a large request, other streams get their turn."""
         await asyncio.sleep(self.request_size / _LARGE * _PAUSE_S)
 
-    def after(self, step: After, *callbacks: Callable[["Exchange"], None]) -> None:
+    def after(self, step: int, callback: Callable[["Exchange"], object]) -> None:
         """Call back once, however the request ends. Within a step, the first to ask goes first."""
-        self._afterwards[step] += callbacks
+        self._afterwards.append(_Callback(step, callback))
 
-    def run_afterwards(self, *, through: After) -> None:
+    def run_afterwards(self, *, through: int) -> None:
         for step in range(through + 1):
-            callbacks, self._afterwards[step] = self._afterwards[step], ()
-            for callback in callbacks:
-                try:
-                    callback(self)
-                except Exception:  # the client still gets its answer, and the request its record
-                    log.exception("%s failed after request %s.", After(step).name, self.record.id)
+            for due in self._afterwards:
+                if due.step == step and (call := due.call):
+                    due.call = None
+                    try:
+                        call(self)
+                    except Exception:  # the client still gets its answer, and the request a record
+                        log.exception(
+                            "%s failed after request %s.", After(step).name, self.record.id
+                        )
 
     def close(self) -> None:
         if self.call:

@@ -7,6 +7,7 @@ from gateway.errors import GatewayError
 from gateway.levers.catalog import EDITS, switched_off
 from gateway.levers.plan import Origin, Plan
 from gateway.levers.prefix.markers import SALT
+from gateway.native import give_way
 from gateway.policy.compiled import Model
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.planner import Planner
@@ -49,6 +50,8 @@ class Fallbacks:
     def placed(self, plan: Plan[Generation]) -> PlannedTarget:
         target = self._dispatch.placed(plan)
         if self._exchange.is_large:
+            target.is_huge = self._exchange.is_huge
+            give_way()
             target.measure()  # here in its thread, and not later on the loop
         return target
 

@@ -1,6 +1,7 @@
 """Calls that generate no text, and so are passed on whole: embeddings, look-ups and the like."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from urllib.parse import quote
 
 from gateway.levers.plan import Plan
@@ -12,6 +13,7 @@ from gateway.records.timeline import now
 from gateway.upstream.call import Call
 from gateway.upstream.dispatch import Dispatch
 from gateway.upstream.headers import passed_on
+from gateway.wire.json_pieces import encode_in_pieces
 from gateway.wire.jsoncodec import Json, decode, encode
 from gateway.wire.paths import objects_in
 from gateway.wire.request import Request
@@ -30,7 +32,8 @@ async def fetch(
 ) -> tuple[int, bytes]:
     """The backend's status and body."""
     request, model = plan.request, plan.model
-    body = encode(request.body | {"model": model.backend_name} if model.name else request.body)
+    fields = request.body | {"model": model.backend_name} if model.name else request.body
+    body = await exchange.compute(partial(encode_in_pieces if exchange.is_huge else encode, fields))
     calls: list[Call] = []
 
     def note(call: Call) -> None:

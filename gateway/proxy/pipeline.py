@@ -3,8 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
-from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
 
 from gateway.errors import NO_RETRY, GatewayError, drop_traceback, overloaded
 from gateway.fairness import READING
@@ -20,7 +19,6 @@ from gateway.levers.prefetch.work import Prefetched
 from gateway.levers.retrieval.lever import RetrievalLever
 from gateway.limits.bodies import BodyBudget
 from gateway.limits.charging import charge_request
-from gateway.observers import Observer
 from gateway.policy.levers import Levers
 from gateway.policy.live import LivePolicy
 from gateway.policy.match import LABEL_HEADER
@@ -30,6 +28,7 @@ from gateway.proxy.exchange import After, Exchange
 from gateway.proxy.forwarding import forward, forward_to_owner
 from gateway.proxy.matching import choose_rule, take_label
 from gateway.proxy.model_call import ModelCall
+from gateway.proxy.observing import Observers
 from gateway.proxy.ownership import Owners
 from gateway.proxy.planner import Planner, model_for
 from gateway.proxy.relay import relay_document, relay_stream
@@ -39,6 +38,7 @@ from gateway.proxy.resources.stored_text import withhold_flagged
 from gateway.proxy.responder import Responder
 from gateway.proxy.state import State
 from gateway.proxy.stored_responses import StoredResponses
+from gateway.proxy.ticker import Ticker
 from gateway.records.timeline import now
 from gateway.settings import Settings
 from gateway.trials.enrolment import Enrolment
@@ -58,13 +58,12 @@ from gateway.wire.responses_to_chat.ids import response_of
 
 R = TypeVar("R", bound=Request)
 
-_FINISHED = attrgetter("finished")
-_PREFETCH = "/gateway/prefetch"
+_PREFETCH: Final = "/gateway/prefetch"
 
 
 class Pipeline:
     def __init__(self, settings: Settings, policy: LivePolicy, pool: Pool, state: State) -> None:
-        self.observers: list[Observer] = []
+        self.observers = Observers()
         fleet = Fleet(settings, pool)
         self.planner = Planner(fleet.replicas.is_out)
         self.dispatch = Dispatch(fleet, self.planner.diagnosis.shared_size, state.store.add_record)
@@ -89,6 +88,7 @@ class Pipeline:
         self._resources = Resources(
             settings, self.dispatch, self._owners, self.moderation, state.limiter, self._bodies
         )
+        self._silences = Ticker(settings.hold_headers)
         self._settings = settings
         self._policy = policy
         self._limiter = state.limiter
@@ -110,30 +110,42 @@ class Pipeline:
         responder = Responder(exchange)
         try:
             try:
-                authenticate(exchange, self._settings)
-                for observer in self.observers:
-                    observer.began(exchange)
-                if SHED in client.scope:
-                    raise overloaded()
-                await work(responder)
-            except (Exception, asyncio.CancelledError) as error:
-                await responder.fail(error)
-                drop_traceback(error)
+                if failure := await self._failure_of(work, responder):
+                    await responder.fail(failure)
+                    drop_traceback(failure)
             finally:
-                exchange.after(After.OBSERVE, *map(_FINISHED, self.observers))
+                for finished in self.observers.finished:
+                    exchange.after(After.OBSERVE, finished)
                 exchange.after(After.STORE, self._store_record)
                 exchange.run_afterwards(through=After.STORE)
-            if exchange.attempt:
+            if exchange.attempt and exchange.attempt.call.is_open:
                 await exchange.attempt.release()
         finally:
             exchange.close()
         return exchange
+
+    async def _failure_of(
+        self, work: Callable[[Responder], Awaitable[None]], responder: Responder
+    ) -> BaseException | None:
+        exchange = responder.exchange
+        try:
+            authenticate(exchange, self._settings)
+            for began in self.observers.began:
+                began(exchange)
+            if SHED in exchange.client.scope:
+                raise overloaded()
+            await work(responder)
+        except (Exception, asyncio.CancelledError) as error:
+            return error
+        return None
 
     async def _answer(self, responder: Responder) -> None:
         exchange = responder.exchange
 
         # Admit and plan.
         request = await read_request(responder, exchange.dialect, self._settings, self._bodies)
+        if exchange.record.streamed and not prefers_async(exchange):
+            exchange.client.watch_silence(self._silences, responder.break_silence)
         any_plan = await self._plan(exchange, request)
         levers, plan = any_plan.levers, any_plan.as_generation()
         if plan and _becomes_job(exchange, levers) and await self.jobs.accept(responder, plan):
@@ -164,8 +176,8 @@ class Pipeline:
             if exchange.is_large and asked.levers.budget
             else self.budget.apply(exchange, asked)
         )
-        for observer in self.observers:
-            exchange.keeps_answer |= observer.wants_answer(exchange)
+        for wants_answer in self.observers.wants_answer:
+            exchange.keeps_answer |= bool(wants_answer(exchange))
         if plan.dry_run:
             exchange.alongside(moderation.dry_run(exchange, plan.dry_run))
             exchange.alongside(self.retrieval.dry_run(exchange, plan.dry_run))
@@ -217,12 +229,13 @@ class Pipeline:
         if levers.stream and _nobody_is_watching(exchange, levers):
             levers = levers.model_copy(update={"stream": None})
         holder, timeline = None if model is asked else model, exchange.timeline
-        asking = (policy, team, levers, asked, request, timeline, headers, holder)
-        plan = (
-            await READING.run(partial(self.planner.plan, *asking))
-            if exchange.is_large
-            else self.planner.plan(*asking)
-        )
+        if exchange.is_large:
+            asking = (policy, team, levers, asked, request, timeline, headers, holder)
+            plan = await READING.run(partial(self.planner.plan, *asking))
+        else:
+            plan = self.planner.plan(
+                policy, team, levers, asked, request, timeline, headers, holder
+            )
         plan.pinned_replica = replica
         exchange.set_plan(plan)
         exchange.timeline.worked(started)
@@ -255,7 +268,7 @@ class Pipeline:
                 await self._stored.answer(responder, response_id, action)
                 return
             owner = await self._owners.find(responder.exchange.team, response_id)
-            client.watch(self._settings, None)
+            client.watch()
             screen = partial(withhold_flagged, responder.exchange, self.moderation)
             await forward_to_owner(responder, owner, response_id, action, self.dispatch, screen)
 

@@ -1,7 +1,7 @@
 """Deciding what to send, and to which model. No I/O, so `gateway explain` runs this very code."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import Final, TypeVar
 
 from gateway.errors import GatewayError, bad_field
 from gateway.levers.cap import apply_cap, ask_for_brevity
@@ -21,6 +21,7 @@ from gateway.levers.prefix.markers import (
 from gateway.levers.reasoners import Reasoners
 from gateway.levers.route.lever import Router
 from gateway.levers.trim.lever import TrimLever
+from gateway.native import give_way
 from gateway.policy.compiled import DEFAULT_TEAM, Model, Policy
 from gateway.policy.levers import Levers
 from gateway.policy.match import Facts
@@ -38,7 +39,7 @@ from gateway.wire.unsupported import fields_used, path_of
 
 R = TypeVar("R", bound=Request)
 
-_NO_LEVERS = Levers()
+_NO_LEVERS: Final = Levers()
 
 
 class Planner:
@@ -65,7 +66,7 @@ class Planner:
         model: Model,
         request: R,
         timeline: Timeline,
-        headers: Mapping[bytes, bytes] | None = None,
+        headers: dict[bytes, bytes] | None = None,
         holder: Model | None = None,
     ) -> Plan[R]:
         """Plan a copy of `request`. The record gets each decision as it is made.
@@ -137,6 +138,7 @@ class Planner:
         if refused := self.refusals.of(plan, plan.model):
             levers = _leave_out(plan, refused)
         guard_salt(plan)
+        give_way()  # a large request is planned in a thread
         _address_to_model(plan)
         plan.learned_profile = self.reasoners.profile_for(plan.team, plan.model)
         if chat:

@@ -6,7 +6,7 @@ Without this, each request that a model refuses would pay for a second call.
 import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Final
 
 from gateway.errors import GatewayError
 from gateway.levers.catalog import EDITS, switched_off
@@ -19,12 +19,12 @@ from gateway.wire.request import Generation, Request
 
 log = logging.getLogger(__name__)
 
-ROUTE = "route"  # as an edit, it stands for being sent to that model at all
+ROUTE: Final = "route"  # as an edit, it stands for being sent to that model at all
 
-_REMEMBERED_S = 600
-_MODELS_PER_TEAM = 256
+_REMEMBERED_S: Final = 600
+_MODELS_PER_TEAM: Final = 256
 # A refusal of this one prompt's size or content says nothing about the next.
-_ABOUT_THIS_PROMPT = re.compile(
+_ABOUT_THIS_PROMPT: Final = re.compile(
     r"context.(length|window|size)|too (long|large)|content.(filter|policy)|_policy|invalid_prompt",
     re.IGNORECASE,
 )

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from typing import Final
 
 from gateway.errors import BLOCKED, GatewayError
 from gateway.http.body import ClientLeftError
@@ -17,10 +18,10 @@ from gateway.wire.translations import error_for
 
 log = logging.getLogger(__name__)
 
-_CLIENT_CLOSED_REQUEST = 499  # as nginx logs it
+_CLIENT_CLOSED_REQUEST: Final = 499  # as nginx logs it
 # A backend that has sent no status may yet send an error, which a 200 would hide from the SDK's
 # retries. By default this waits 50 s for it, just under the usual idle timeout of a proxy.
-_SILENCES_FOR_A_STATUS = 5
+_SILENCES_FOR_A_STATUS: Final = 5
 
 
 class Responder:

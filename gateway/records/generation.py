@@ -1,29 +1,29 @@
 """Splitting the time spent at a model into prefill, reasoning and decode."""
 
-from dataclasses import dataclass
+from typing import Final
 
 from gateway.records import measures
 from gateway.records.record import Record
 from gateway.records.timeline import Timeline
 
 # Below this, tokens arrived in one burst and their spacing says nothing about the model.
-_SHORTEST_MEASURABLE_S = 0.002
-_FEWEST_FOR_A_STEADY_RATE = 5  # visible tokens
+_SHORTEST_MEASURABLE_S: Final = 0.002
+_FEWEST_FOR_A_STEADY_RATE: Final = 5  # visible tokens
 # Rough costs in written tokens, for a model whose speed has not been seen.
-_CALL_COST = 10
-_PROMPT_TOKEN_COST = 0.02
+_CALL_COST: Final = 10
+_PROMPT_TOKEN_COST: Final = 0.02
 
 
-@dataclass(slots=True)
 class Moments:
     """When things happened in one call to a backend."""
 
-    started: float = 0.0
-    sent: float | None = None  # a connection was ready
-    answered: float | None = None  # the reply's headers came
-    first_token: float | None = None  # of any kind
-    first_answer: float | None = None  # visible text or a tool call
-    ended: float | None = None
+    def __init__(self, started: float = 0.0, sent: float | None = None) -> None:
+        self.started = started
+        self.sent = sent  # a connection was ready
+        self.answered: float | None = None  # the reply's headers came
+        self.first_token: float | None = None  # of any kind
+        self.first_answer: float | None = None  # visible text or a tool call
+        self.ended: float | None = None
 
 
 def time_call(timeline: Timeline, moments: Moments, until: float) -> None:

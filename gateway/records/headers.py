@@ -2,6 +2,7 @@
 
 import re
 from functools import lru_cache
+from typing import Final
 from urllib.parse import quote
 
 import msgspec
@@ -11,8 +12,8 @@ from gateway.records.record import Record, encode_record
 
 Headers = list[tuple[bytes, bytes]]
 
-_encode = msgspec.json.Encoder().encode
-_LEVER_ORDER = {
+_encode: Final = msgspec.json.Encoder().encode
+_LEVER_ORDER: Final = {
     row.tag: row.header_place for row in CATALOG.values() if row.header_place is not None
 }
 

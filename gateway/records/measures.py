@@ -1,18 +1,18 @@
 """Which requests count towards which figure. Reports and metrics share these rules."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from gateway.records.record import Record
 
-PREFETCH_ROUTE = "/gateway/prefetch"
-REFRESH_ROUTE = "/gateway/keep_warm"  # no client calls it: it names the records of refreshes
-AT_THE_LIMIT = ("length", "max_tokens", "max_output_tokens", "incomplete")
-_GENERATING = frozenset(
+PREFETCH_ROUTE: Final = "/gateway/prefetch"
+REFRESH_ROUTE: Final = "/gateway/keep_warm"  # no client calls it: it names the records of refreshes
+AT_THE_LIMIT: Final = ("length", "max_tokens", "max_output_tokens", "incomplete")
+_GENERATING: Final = frozenset(
     {"/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/completions"}
 )
-_TIMED_OUT = (408, 504)
-_SLOW_FAILURE_MS = 1000
+_TIMED_OUT: Final = (408, 504)
+_SLOW_FAILURE_MS: Final = 1000
 
 
 def is_request(record: Record) -> bool:
@@ -92,7 +92,7 @@ def _ended(name: str, outcome: str) -> Event:
     return Event(name, f"outcome.{outcome}", lambda r: r.outcome == outcome, is_outcome=True)
 
 
-EVENTS = (
+EVENTS: Final = (
     Event("cut_off", "capped", was_capped),
     Event("routed_small", "routed", was_routed),
     _ended("failed", "error"),

@@ -1,18 +1,19 @@
 """The critical path of a request: the stages that it really waited for, each moment once."""
 
 from collections.abc import Iterable
+from typing import Final
 
 from gateway.records.record import Record
 
-APP = "app:"  # before the name of a span that the application timed itself
-OTHER = "other"  # time in no stage, such as the upload and attempts that failed
-STAGE_ORDER = """
+APP: Final = "app:"  # before the name of a span that the application timed itself
+OTHER: Final = "other"  # time in no stage, such as the upload and attempts that failed
+STAGE_ORDER: Final = """
     backlog auth tokenize route prefix trim moderation embed retrieval rerank queue connect network
     prefill reasoning decode upload backend download post other
 """.split()
 
-_PLACES = {stage: place for place, stage in enumerate(STAGE_ORDER)}
-_SLACK_MS = 0.05  # starts and lengths are rounded apart
+_PLACES: Final = {stage: place for place, stage in enumerate(STAGE_ORDER)}
+_SLACK_MS: Final = 0.05  # starts and lengths are rounded apart
 
 
 def in_order(names: Iterable[str]) -> list[str]:

@@ -106,7 +106,7 @@ class Record(msgspec.Struct, omit_defaults=True):
 
 def new_record(now: float, route: str, policy_hash: str) -> Record:
     # Ids sort by time, so that the store's index only ever grows at its end.
-    request_id = f"req_{int(now * 1000):011x}{_chance.getrandbits(64):016x}"
+    request_id = "req_" + hex(int(now * 1000) << 64 | _chance.getrandbits(64))[2:].zfill(27)
     return Record(RECORD_VERSION, request_id, now, route, policy_hash)
 
 

@@ -7,14 +7,15 @@ written here because a library's sketch is an object, and this has to be stored 
 import math
 from collections import Counter
 from collections.abc import Iterable
+from typing import Final
 
 Sketch = dict[int, int]
 
-RELATIVE_ERROR = 0.008  # leaves room to round a figure and stay within 1%
-_RATIO = (1 + RELATIVE_ERROR) / (1 - RELATIVE_ERROR)
-_PER_DOUBLING = 1 / math.log2(_RATIO)
-_ZERO = -1000  # the bucket of everything too small to have been measured
-_SMALLEST = 1e-4
+RELATIVE_ERROR: Final = 0.008  # leaves room to round a figure and stay within 1%
+_RATIO: Final = (1 + RELATIVE_ERROR) / (1 - RELATIVE_ERROR)
+_PER_DOUBLING: Final = 1 / math.log2(_RATIO)
+_ZERO: Final = -1000  # the bucket of everything too small to have been measured
+_SMALLEST: Final = 1e-4
 
 
 def sketch_of(values: Iterable[float]) -> Sketch:

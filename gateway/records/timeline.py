@@ -1,10 +1,11 @@
 """The clock of one request. It writes what it measures into the request's record."""
 
-from time import perf_counter as now
+from time import perf_counter
+from typing import Final
 
 from gateway.records.record import Record
 
-__all__ = ["Timeline", "now"]
+now: Final = perf_counter
 
 
 def _milliseconds(seconds: float) -> float:

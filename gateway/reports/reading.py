@@ -8,15 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gateway.records.record import Record
-from gateway.records.rollup import (
-    KEPT_S,
-    Group,
-    Rollup,
-    by_group,
-    finest_span,
-    headline_of,
-    rollup_of,
-)
+from gateway.records.rollup import KEPT_S, Group, Rollup, finest_span
+from gateway.records.summing import by_group, headline_of, rollup_of
 from gateway.store.base import Snapshot
 
 _MAX_EDGE_RECORDS = 5000

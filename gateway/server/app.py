@@ -37,7 +37,7 @@ def create_app(
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Runtime]]:
         async with running(settings, live, seat) as runtime:
-            runtime.pipeline.observers += observers
+            runtime.pipeline.observers.append(*observers)
             yield {"runtime": runtime}
 
     api = FastAPI(lifespan=lifespan, openapi_url=None)

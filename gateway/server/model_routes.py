@@ -1,6 +1,7 @@
 """The model routes, as plain ASGI ahead of FastAPI's router, which would cost more than they do."""
 
 import re
+from typing import Final
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -10,10 +11,15 @@ from gateway.server.paths import usual_path
 from gateway.wire.apis import DIALECTS
 from gateway.wire.resources.routes import routes_at
 
-_STORED_RESPONSE = re.compile(
+_STORED_RESPONSE: Final = re.compile(
     r"/v1/responses/(?!compact$|input_tokens$)([^/]+)(/cancel|/input_items|)"
 )
-_STORED_RESPONSE_CALLS = {("GET", ""), ("DELETE", ""), ("POST", "/cancel"), ("GET", "/input_items")}
+_STORED_RESPONSE_CALLS: Final = {
+    ("GET", ""),
+    ("DELETE", ""),
+    ("POST", "/cancel"),
+    ("GET", "/input_items"),
+}
 
 
 class ModelRoutes:

@@ -49,7 +49,7 @@ def serve(settings: Settings, listener: socket.socket, memory: WorkerMemory | No
         # What exists now lives as long as the process; a full collection need not walk it.
         gc.collect()
         gc.freeze()
-        gc.set_threshold(20_000)
+        gc.set_threshold(20_000, 2, 50)  # a longer second generation would hold up the loop
         # The loop waits this long for a busy thread, such as a reload, after each read or write.
         sys.setswitchinterval(0.001)
         return app

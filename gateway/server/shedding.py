@@ -8,6 +8,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
+from typing import Final
 
 from starlette.types import Scope
 
@@ -25,8 +26,8 @@ from gateway.wire.apis import DIALECTS
 
 log = logging.getLogger(__name__)
 
-_SHARED_FOR_S = 0.25
-_LOG_INTERVAL_S = 10
+_SHARED_FOR_S: Final = 0.25
+_LOG_INTERVAL_S: Final = 10
 
 
 class Shedder:

@@ -25,7 +25,7 @@ async def telemetry(
 ) -> AsyncIterator[None]:
     async with contextlib.AsyncExitStack() as stack:
         # Those that add to the record come before those that pass it on.
-        pipeline.observers += [Conditions(settings.workers), WhatIfNotes(), metrics]
+        pipeline.observers.append(Conditions(settings.workers), WhatIfNotes(), metrics)
         loops = [metrics.keep_publishing()]
         if any(map(os.environ.get, _TRACE_ENDPOINTS)):
             try:

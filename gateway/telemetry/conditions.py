@@ -1,18 +1,19 @@
 """Noting what a request's times depend on: its company, the network and the application."""
 
 import re
+from typing import Final
 
 from gateway.observers import Observer
 from gateway.proxy.exchange import Exchange
 
-SPANS_HEADER = b"server-timing"
+SPANS_HEADER: Final = b"server-timing"
 
-_MAX_SPANS = 8
-_MAX_HEADER_SIZE = 2048
-_LONGEST_SPAN_MS = 3_600_000
-_QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"')
-_NAME = re.compile(r"[\w.-]{1,32}", re.ASCII)
-_DURATION = re.compile(r';\s*dur\s*=\s*"?(\d+\.?\d*(?:e[+-]?\d+)?|\.\d+)"?\s*(?:;|$)', re.I)
+_MAX_SPANS: Final = 8
+_MAX_HEADER_SIZE: Final = 2048
+_LONGEST_SPAN_MS: Final = 3_600_000
+_QUOTED: Final = re.compile(r'"(?:[^"\\]|\\.)*"')
+_NAME: Final = re.compile(r"[\w.-]{1,32}", re.ASCII)
+_DURATION: Final = re.compile(r';\s*dur\s*=\s*"?(\d+\.?\d*(?:e[+-]?\d+)?|\.\d+)"?\s*(?:;|$)', re.I)
 
 
 def parse_spans(header: bytes) -> dict[str, float]:

@@ -4,7 +4,7 @@ import asyncio
 import functools
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import prometheus_client as prometheus
 
@@ -19,22 +19,22 @@ from gateway.records.rollup import OTHERS
 from gateway.store.buffered import BufferedStore
 from gateway.telemetry.labels import KnownLabels
 from gateway.telemetry.metric_files import registries
+from gateway.telemetry.tally import Labels, Tally
 from gateway.trials.state import Run
 from gateway.workers import WorkerMemory
 
-Labels = tuple[str, ...]
-
-_WAITS_MS = (1, 5, 10, 25, 50, 100, 200, 300, 500, 750, 1000, 1500, 2500, 5000, 1e4, 2e4, 6e4, 12e4)
-_WAITS_S = tuple(ms / 1000 for ms in _WAITS_MS)
-_RATES = (5, 10, 20, 30, 50, 75, 100, 150, 250, 500, 1000)
-_WHO = ("team", "rule", "model")
-_LABELLED = ("team", "label")
+_WAITS_S: Final = (
+    *(0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.2, 0.3, 0.5, 0.75),
+    *(1.0, 1.5, 2.5, 5.0, 10.0, 20.0, 60.0, 120.0),
+)
+_RATES: Final = (5, 10, 20, 30, 50, 75, 100, 150, 250, 500, 1000)
+_WHO: Final = ("team", "rule", "model")
+_LABELLED: Final = ("team", "label")
 _MAX_SERIES = 500  # combinations of team, rule and model
 _MAX_UNLISTED_MODELS = 20  # for each team
-_STAGES = frozenset(STAGE_ORDER)
-_EVENTS = [event for event in measures.EVENTS if not event.is_outcome]
-_BATCH = 16  # counted together, records take half the time: the code stays in the CPU's cache
-_UPDATE_INTERVAL_S = 1
+_STAGES: Final = frozenset(STAGE_ORDER)
+_EVENTS: Final = [event for event in measures.EVENTS if not event.is_outcome]
+_UPDATE_INTERVAL_S: Final = 1
 
 
 class _Family(NamedTuple):
@@ -44,7 +44,7 @@ class _Family(NamedTuple):
     buckets: tuple[float, ...] = ()
 
 
-FAMILIES = {
+FAMILIES: Final = {
     "requests": _Family("counter", (*_WHO, "outcome"), "Requests, by how they ended."),
     "events": _Family("counter", (*_WHO, "event"), "Requests that were cut off, hedged and so on."),
     "tokens": _Family("counter", (*_WHO, "kind"), "Tokens, as backends reported them."),
@@ -73,7 +73,7 @@ FAMILIES = {
     "team_error_budget_ratio": _Family("gauge", ("team",), "The share of errors that it allows."),
 }
 # Not added up, but told by whoever is scraped.
-_OF_THE_POLICY = (
+_OF_THE_POLICY: Final = (
     "policy_error",
     "policy_info",
     "team_ttft_budget_seconds",
@@ -95,7 +95,7 @@ class Metrics(Observer):
         self._known_by_team: defaultdict[str, int] = defaultdict(int)
         self._unlisted: defaultdict[str, set[str]] = defaultdict(set)  # by team
         self._labels = KnownLabels()
-        self._uncounted: list[tuple[Labels, Record]] = []
+        self._tallies: dict[Labels, Tally] = {}  # since the last update
         self._in_flight = 0
         self._scraping = asyncio.Lock()
 
@@ -116,10 +116,12 @@ class Metrics(Observer):
                 self._series("refused_edits", *refuser, edit).inc()
         if record.label:
             label = self._labels.series_of(record, record.label, exchange.policy)
-            self._count_labelled((who[0], label), record)
-        self._uncounted.append((who, record))
-        if len(self._uncounted) >= _BATCH:
-            self._count()
+            _count_labelled(self._tally((who[0], label)), record)
+        tally = self._tally(who)
+        tally.count("requests", record.outcome or "error")
+        _count_events(tally, record)
+        if measures.is_timed(record):
+            _time(tally, self._tally(who[:1]), record)
 
     def count_refused(self, record: Record) -> None:
         """Requests that an overload refused before they had an exchange."""
@@ -152,7 +154,9 @@ class Metrics(Observer):
         return self._metrics[name].labels(*labels)
 
     def _update(self) -> None:
-        self._count()
+        tallies, self._tallies = self._tallies, {}
+        for labels, tally in tallies.items():
+            tally.publish(labels, self._series)
         metrics, store = self._metrics, self._store
         metrics["requests_in_flight"].set(self._in_flight)
         metrics["store_failing"].set(store.failure is not None)
@@ -164,13 +168,8 @@ class Metrics(Observer):
         for name, count in self._dropped.items():
             metrics[name].inc(count - before[name])
 
-    def _count(self) -> None:
-        batch, self._uncounted = self._uncounted, []
-        for who, record in batch:
-            self._series("requests", *who, record.outcome or "error").inc()
-            self._count_events(who, record)
-            if measures.is_timed(record):
-                self._time(who, record)
+    def _tally(self, labels: Labels) -> Tally:
+        return self._tallies.get(labels) or self._tallies.setdefault(labels, Tally())
 
     def _bounded(self, who: Labels, exchange: Exchange) -> Labels:
         """A client can make up model names, so an unlisted one must first have answered."""
@@ -190,46 +189,47 @@ class Metrics(Observer):
             self._known_by_team[team] += 1
         return who
 
-    def _count_events(self, who: Labels, record: Record) -> None:
-        series = self._series
-        for event in _EVENTS:
-            if event.happened(record):
-                series("events", *who, event.name).inc()
-        if record.budget_met is not None:
-            series("events", *who, "budget_met" if record.budget_met else "budget_missed").inc()
-        if record.miss_cause:
-            series("cache_misses", *who, record.miss_cause).inc()
-        self._count_tokens("tokens", who, record)
 
-    def _count_labelled(self, who: Labels, record: Record) -> None:
-        series = self._series
-        series("label_requests", *who, record.outcome or "error").inc()
-        self._count_tokens("label_tokens", who, record)
-        if measures.is_timed(record):
-            series("label_duration_seconds", *who).observe((record.total_ms or 0) / 1000)
-            if (first := measures.first_token_ms(record)) is not None:
-                series("label_ttft_seconds", *who).observe(first / 1000)
+def _count_events(tally: Tally, record: Record) -> None:
+    for event in _EVENTS:
+        if event.happened(record):
+            tally.count("events", event.name)
+    if record.budget_met is not None:
+        tally.count("events", "budget_met" if record.budget_met else "budget_missed")
+    if record.miss_cause:
+        tally.count("cache_misses", record.miss_cause)
+    _count_tokens(tally, "tokens", record)
 
-    def _count_tokens(self, family: str, who: Labels, record: Record) -> None:
-        for kind, count in (
-            ("input", record.input_tokens),
-            ("cached", record.cached_tokens),
-            ("output", record.output_tokens),
-            ("reasoning", record.reasoning_tokens),
-        ):
-            if count is not None and count >= 0 and not record.replayed:
-                self._series(family, *who, kind).inc(count)
 
-    def _time(self, who: Labels, record: Record) -> None:
-        series, team = self._series, who[0]
-        series("duration_seconds", *who).observe((record.total_ms or 0) / 1000)
+def _count_labelled(tally: Tally, record: Record) -> None:
+    tally.count("label_requests", record.outcome or "error")
+    _count_tokens(tally, "label_tokens", record)
+    if measures.is_timed(record):
+        tally.observe("label_duration_seconds", None, (record.total_ms or 0) / 1000)
         if (first := measures.first_token_ms(record)) is not None:
-            series("ttft_seconds", *who).observe(first / 1000)
-        if record.decode_tps and not record.replayed:
-            series("decode_tokens_per_second", *who).observe(record.decode_tps)
-        for stage, ms in record.stages_ms.items():
-            if stage in _STAGES:
-                series("stage_seconds", team, stage).observe(ms / 1000)
+            tally.observe("label_ttft_seconds", None, first / 1000)
+
+
+def _count_tokens(tally: Tally, family: str, record: Record) -> None:
+    for kind, count in (
+        ("input", record.input_tokens),
+        ("cached", record.cached_tokens),
+        ("output", record.output_tokens),
+        ("reasoning", record.reasoning_tokens),
+    ):
+        if count is not None and count >= 0 and not record.replayed:
+            tally.count(family, kind, count)
+
+
+def _time(tally: Tally, teams: Tally, record: Record) -> None:
+    tally.observe("duration_seconds", None, (record.total_ms or 0) / 1000)
+    if (first := measures.first_token_ms(record)) is not None:
+        tally.observe("ttft_seconds", None, first / 1000)
+    if record.decode_tps and not record.replayed:
+        tally.observe("decode_tokens_per_second", None, record.decode_tps)
+    for stage, ms in record.stages_ms.items():
+        if stage in _STAGES:
+            teams.observe("stage_seconds", stage, ms / 1000)
 
 
 def _new_metric(name: str, registry: prometheus.CollectorRegistry) -> Any:

@@ -9,6 +9,7 @@ import itertools
 import logging
 import math
 from collections.abc import Iterator
+from typing import Final
 
 from gateway.lru import LRU
 from gateway.observers import Observer
@@ -26,12 +27,12 @@ from gateway.wire.request import LIMIT_FIELDS
 
 log = logging.getLogger(__name__)
 
-_CPU_SHARE = 0.005  # for all teams together
-_BURST_S = 0.1  # for each, and ten times that for all
-_LARGEST_REQUEST = 400_000  # bytes; a larger one would hold up other streams
-_REMEMBERED_PREFIXES = 20_000
-_STAND_IN = "(a small model)"
-_LEVERS = Levers(route=Route(simple=_STAND_IN), prefix=Prefix(move_volatile=True))
+_CPU_SHARE: Final = 0.005  # for all teams together
+_BURST_S: Final = 0.1  # for each, and ten times that for all
+_LARGEST_REQUEST: Final = 400_000  # bytes; a larger one would hold up other streams
+_REMEMBERED_PREFIXES: Final = 20_000
+_STAND_IN: Final = "(a small model)"
+_LEVERS: Final = Levers(route=Route(simple=_STAND_IN), prefix=Prefix(move_volatile=True))
 
 
 class WhatIfNotes(Observer):

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import Counter
 from functools import partial
+from typing import Final
 
 from gateway.observers import Observer
 from gateway.policy.levers import Capture
@@ -17,9 +18,10 @@ from gateway.wire.conversation import Conversation
 
 log = logging.getLogger(__name__)
 
-_MAX_PENDING = 8 * MB  # for each team; while the disk is further behind, its requests are skipped
-_ROW_OVERHEAD = 2000  # bytes, so that tiny requests are bounded in number too
-_BATCH_S = 0.1
+# For each team; while the disk is further behind, its requests are skipped.
+_MAX_PENDING: Final = 8 * MB
+_ROW_OVERHEAD: Final = 2000  # bytes, so that tiny requests are bounded in number too
+_BATCH_S: Final = 0.1
 
 
 class Capturer(Observer):

@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import re
 from collections.abc import Awaitable, Callable
+from typing import Final
 
 from gateway.errors import NO_RETRY, GatewayError
-from gateway.http.connection import reply_too_large
+from gateway.fairness import READING
+from gateway.http.connection import Sink, reply_too_large
 from gateway.records.record import Record
 from gateway.records.timeline import now
 from gateway.upstream.call import Call
@@ -15,14 +17,15 @@ from gateway.upstream.failures import is_impatience
 from gateway.upstream.fleet import Fleet
 from gateway.upstream.speed import Sample
 from gateway.upstream.target import PlannedTarget
+from gateway.wire.json_pieces import encode_in_pieces
 from gateway.wire.jsoncodec import encode
 from gateway.wire.overrun import tolerated
 from gateway.wire.sse import EventParser
 
-_TRAILER_WAIT_S = 0.25
+_TRAILER_WAIT_S: Final = 0.25
 
 
-class Attempt:
+class Attempt(Sink):
     """A call that generates: it reads the reply, keeps the rule's timeouts and measures speed."""
 
     def __init__(
@@ -59,9 +62,13 @@ class Attempt:
         self._buffered = buffered
         self._max_reply_size = settings.max_reply_size
         self._parser = EventParser(settings.max_event_size)
+        self._max_event_size: int = settings.max_event_size
+        self._is_between_events = False
+        self._write_now: Callable[[bytes], bool] | None = None
         self._unmeasured = 0
         # Where the first token comes in a burst, it may go ahead at the cost of one more write.
         self._hurries_first_token = not buffered and call.health.in_flight == 1
+        self._payload = b""
         self._unread = b""
         self._arrived = 0.0
         asyncio.get_running_loop().call_soon(self._note_start)  # once the request has gone
@@ -72,6 +79,8 @@ class Attempt:
 
     async def begin(self) -> None:
         """Send the request and wait for the first token. Until then, failing costs nothing."""
+        if self.target.is_huge:  # before the backend's time begins
+            await self._encode_aside()
         timeout_s = self.target.plan.levers.first_token_timeout
         if not (timeout_s and self.streams):  # unstreamed, no token shows until all have come
             await self._send_until_accepted()
@@ -118,37 +127,40 @@ class Attempt:
 
         Return whether that left frames to write, or ended the reply. If not, `read` is next.
         """
-        reply, parser, moments = self.reply, self._parser, self.call.moments
         if self._unread or self.failure or self._idle_timeout_s:
             return False
+        self._write_now = write_now
+        self._is_between_events = self._parser.may_be_bypassed(b"")
+        try:
+            await self.call.feed(self)
+        finally:
+            self._write_now = None
+        return self.reply.ended or bool(write_now and self.reply.frames)
 
-        def relay(data: bytes) -> bool:
-            self._arrived = started = now()
-            if write_now and parser.may_be_bypassed(data) and reply.read_if_plain(data):
-                self.own_s += now() - started
-                if write_now(data):
-                    return True
-                reply.frames.append(data)
+    def take(self, data: bytes, arrived: float) -> bool:
+        """One piece, for `read_at_once`. Return whether the next may come the same way."""
+        reply, write_now, self._arrived = self.reply, self._write_now, arrived
+        is_whole = self._is_between_events and len(data) <= self._max_event_size
+        if write_now is not None and is_whole and reply.read_if_plain(data):
+            self.own_s += now() - arrived
+            if write_now(data):
+                return True
+            reply.frames.append(data)
+            return False
+        try:
+            reply.read_bytes(data, self._parser)
+            self._check_sizes(len(data))
+        except GatewayError as error:
+            self.failure, reply.ended = self.call.without_secrets(error), False
+        self._is_between_events = self._parser.may_be_bypassed(b"")
+        self._note_progress(arrived)
+        if reply.ended or self.failure:
+            return False
+        if write_now is not None and reply.frames:
+            if not write_now(b"".join(reply.frames)):
                 return False
-            try:
-                reply.read_bytes(data, parser)
-                self._check_sizes(len(data))
-            except GatewayError as error:
-                self.failure, reply.ended = self.call.without_secrets(error), False
-            if reply.ended or moments.first_answer is None:
-                self._note_progress(started)
-            else:
-                self.own_s += now() - started
-            if reply.ended or self.failure:
-                return False
-            if write_now and reply.frames:
-                if not write_now(b"".join(reply.frames)):
-                    return False
-                reply.frames.clear()
-            return True
-
-        await self.call.feed(relay)
-        return reply.ended or bool(write_now and reply.frames)
+            reply.frames.clear()
+        return True
 
     def finish(self, error: GatewayError | None = None, decode_tps: float | None = None) -> None:
         """Finish the call, and tell the fleet how quick the model was."""
@@ -213,11 +225,18 @@ class Attempt:
             self.call.close()
             self.failure = None
             self.reply.frames.clear()
+            if self.target.is_huge:
+                await self._encode_aside()
+
+    async def _encode_aside(self) -> None:
+        started = now()
+        self._payload = await READING.run(lambda: encode_in_pieces(self.delivery.body()))
+        self.own_s += now() - started
 
     async def _send(self) -> None:
         started = now()
         call, request, model = self.call, self.target.plan.request, self.call.model
-        payload = encode(self.delivery.body())
+        payload, self._payload = self._payload or encode(self.delivery.body()), b""
         self.reply.sent_limit = self.delivery.output_limit()
         self.own_s += now() - started
         await call.open("POST", request.path, payload, only_once=request.has_side_effects)

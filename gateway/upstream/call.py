@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from typing import Final
 
 from gateway.errors import GatewayError
-from gateway.http.connection import NetworkError, Response
+from gateway.http.connection import NetworkError, Response, Sink
 from gateway.http.pool import CONNECT_TIMEOUT_S
 from gateway.http.upload import Upload
 from gateway.policy.addresses import Address
@@ -22,9 +23,9 @@ from gateway.wire.reply import Reply
 
 log = logging.getLogger(__name__)
 
-_MAX_ERROR_SIZE = 256 * 1024
-_SHORTEST_SECRET = 8  # a shorter key would be found in ordinary words
-_NOT_SERVED = (401, 402, 403, 404)
+_MAX_ERROR_SIZE: Final = 256 * 1024
+_SHORTEST_SECRET: Final = 8  # a shorter key would be found in ordinary words
+_NOT_SERVED: Final = (401, 402, 403, 404)
 
 
 class Call:
@@ -124,7 +125,7 @@ class Call:
         except NetworkError as error:
             raise self._network_error(error) from None
 
-    async def feed(self, sink: Callable[[bytes], bool]) -> None:
+    async def feed(self, sink: Sink) -> None:
         """See `Response.feed`."""
         assert self._response
         await self._response.feed(sink)
@@ -188,7 +189,7 @@ class Call:
             if was_broken:
                 log.info("%s is serving %s again.", self.replica, self._name)
         health.in_flight -= 1
-        self._fleet.last_used.put(self.replica.origin, self._fleet.clock())
+        self._fleet.last_used[self.replica.origin] = self._fleet.clock()
         if self._release_slot:
             self._release_slot()
 

@@ -4,6 +4,7 @@ None of these may cause a refusal, so each is left out once the backend objects 
 """
 
 import re
+from typing import Final
 
 from gateway.errors import GatewayError
 from gateway.levers.plan import Plan
@@ -13,9 +14,11 @@ from gateway.wire.jsoncodec import Json
 from gateway.wire.request import LIMIT_FIELDS, Generation
 
 # As they are named among a plan's refused edits.
-STREAM, STREAM_OPTIONS, SECOND_LIMIT = "stream", "stream_options", "max_tokens"
+STREAM: Final = "stream"
+STREAM_OPTIONS: Final = "stream_options"
+SECOND_LIMIT: Final = "max_tokens"
 
-_NAMES_STREAM = re.compile(r"\bstream(ing|ed)?\b", re.IGNORECASE)
+_NAMES_STREAM: Final = re.compile(r"\bstream(ing|ed)?\b", re.IGNORECASE)
 
 
 class Delivery:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Protocol
+from typing import Final, Protocol
 
 from gateway.errors import NO_RETRY, GatewayError
 from gateway.http.pool import CONNECT_TIMEOUT_S
@@ -27,7 +27,7 @@ from gateway.wire.request import Generation
 from gateway.wire.tokens import estimate_tokens
 
 # A caller's own timer may cancel a call just before ours ends it. Past this share, it timed out.
-_NEARLY_ALL = 0.7
+_NEARLY_ALL: Final = 0.7
 
 
 class Waiter(Protocol):

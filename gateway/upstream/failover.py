@@ -1,7 +1,7 @@
 """One request's way through replicas and models, until one answers or none is left to try."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Final, Generic, Protocol, TypeVar
 
 from gateway.errors import GatewayError, drop_traceback
 from gateway.policy.addresses import Address
@@ -13,12 +13,13 @@ from gateway.upstream.target import Target
 T = TypeVar("T", bound=Target)
 Result = TypeVar("Result")
 
-_MAX_CALLS = 8
+_MAX_CALLS: Final = 8
 
 
-class Place(NamedTuple, Generic[T]):
-    target: T
-    replica: Address
+class Place(Generic[T]):
+    def __init__(self, target: T, replica: Address) -> None:
+        self.target = target
+        self.replica = replica
 
 
 class Alternatives(Protocol[T]):
@@ -69,12 +70,15 @@ class Failover(Generic[T]):
                 return await try_at(place)
             except GatewayError as error:
                 drop_traceback(error)
-                if following := await self._after(place.target, error):
-                    place = following
-                elif self._own_error and _is_beside_the_point(place.target, error):
-                    raise self._own_error from None
-                else:
-                    raise
+                latest = [
+                    error
+                ]  # taken out to be raised, or it and this frame would hold each other
+            if following := await self._after(place.target, latest[0]):
+                place = following
+            elif self._own_error and _is_beside_the_point(place.target, latest[0]):
+                raise self._own_error
+            else:
+                raise latest.pop()
 
     async def first(self) -> Place[T]:
         target = self._targets[0]
@@ -100,7 +104,7 @@ class Failover(Generic[T]):
         release_slot: Callable[[], None] | None = None,
     ) -> Call:
         """A call to the place's replica, or to a better one if that went out during a wait."""
-        (target, replica), replicas = place, self._fleet.replicas
+        target, replica, replicas = place.target, place.replica, self._fleet.replicas
         model, patience = target.model, target.patience
         tried = self._tried.setdefault(model.name, [])
         if release_slot and not (self._pinned or replicas.is_up(model, replica, patience)):

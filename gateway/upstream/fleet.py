@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 from collections.abc import Callable
+from typing import Final
 
 from gateway.fairness import current_team
 from gateway.http.connection import NetworkError
@@ -19,9 +20,9 @@ from gateway.upstream.queue import SlotQueue
 from gateway.upstream.replicas import Replicas
 from gateway.upstream.speed import ModelSpeed
 
-RETRY_SHARE = 0.2  # of a backend's requests, as Envoy's retry budget has it
+RETRY_SHARE: Final = 0.2  # of a backend's requests, as Envoy's retry budget has it
 
-_WARMING_INTERVAL_S = 2.0
+_WARMING_INTERVAL_S: Final = 2.0
 
 
 class Fleet:
@@ -30,7 +31,7 @@ class Fleet:
         self.pool = pool
         self.clock = clock
         self.replicas = Replicas(clock)
-        self.last_used: LRU[str, float] = LRU(4096)  # by origin
+        self.last_used: dict[str, float] = {}  # by origin
         self._speeds: LRU[tuple[str, str, str | None], ModelSpeed] = LRU(1024)
         self._queues: dict[str, SlotQueue] = {}
         self._allowances: LRU[tuple[str, str, str], Allowance] = LRU(8192)
@@ -71,11 +72,10 @@ class Fleet:
         while True:
             due = self.clock() - IDLE_CONNECTION_S + 2 * _WARMING_INTERVAL_S
             replicas = {r.origin: r for b in live.current.backends.values() for r in b.replicas}
-            idle = [
-                r for r in replicas.values() if (self.last_used.get(r.origin) or -math.inf) < due
-            ]
+            self.last_used = {origin: self.last_used.get(origin, -math.inf) for origin in replicas}
+            idle = [r for r in replicas.values() if self.last_used[r.origin] < due]
             for replica in idle:
-                self.last_used.put(replica.origin, self.clock())
+                self.last_used[replica.origin] = self.clock()
             await asyncio.gather(*(self.warm(replica, renew=True) for replica in idle))
             await asyncio.sleep(_WARMING_INTERVAL_S)
 

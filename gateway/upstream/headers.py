@@ -1,6 +1,7 @@
 """Which headers cross the gateway, in each direction. All others stop here."""
 
 from collections.abc import Mapping
+from typing import Final
 
 from gateway.policy.addresses import Address
 from gateway.policy.compiled import Model, Policy
@@ -8,21 +9,22 @@ from gateway.policy.match import header_text
 from gateway.wire.translations import default_headers
 
 # These go to whatever is called for the request. A model's profile names more for the model.
-_TO_ANY_BACKEND = frozenset(
+_TO_ANY_BACKEND: Final = frozenset(
     {b"anthropic-version", b"anthropic-beta", b"openai-beta", b"traceparent", b"tracestate"}
 )
-_READ_BY_LEVERS = (b"x-gateway-", b"cache-control")
+_READ_BY_LEVERS: Final = (b"x-gateway-", b"cache-control")
 
 
-def forwarded_headers(client_headers: Mapping[bytes, bytes], via: str) -> dict[str, str]:
+def forwarded_headers(client_headers: dict[bytes, bytes], via: str) -> dict[str, str]:
     headers = {"content-type": "application/json", "via": via}
-    for name in _TO_ANY_BACKEND.intersection(client_headers):
-        headers[name.decode()] = client_headers[name].decode("ascii", "ignore")
+    for name in client_headers:
+        if name in _TO_ANY_BACKEND:
+            headers[name.decode()] = client_headers[name].decode("ascii", "ignore")
     return headers
 
 
 def passed_on(
-    forwarded: Mapping[str, str], client_headers: Mapping[bytes, bytes], model: Model
+    forwarded: Mapping[str, str], client_headers: dict[bytes, bytes], model: Model
 ) -> Mapping[str, str]:
     """What a call to this model carries of the client's headers."""
     if picked := model.passed_headers.pick(client_headers):
@@ -30,7 +32,7 @@ def passed_on(
     return forwarded
 
 
-def headers_that_matter(client_headers: Mapping[bytes, bytes], policy: Policy) -> dict[str, str]:
+def headers_that_matter(client_headers: dict[bytes, bytes], policy: Policy) -> dict[str, str]:
     """All that the gateway reads or passes on, for a request that is carried out later."""
     unlisted = map(policy.unlisted_model, policy.backends.values())
     models = (*policy.models.values(), *unlisted)  # any of them may come to answer it
@@ -43,7 +45,7 @@ def headers_that_matter(client_headers: Mapping[bytes, bytes], policy: Policy) -
     }
 
 
-def headers_of_case(client_headers: Mapping[bytes, bytes], policy: Policy) -> dict[str, str]:
+def headers_of_case(client_headers: dict[bytes, bytes], policy: Policy) -> dict[str, str]:
     """What an eval needs to give a stored request the same rule and levers. None holds a key."""
     return {
         header_text(name): header_text(value)

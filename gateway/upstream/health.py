@@ -1,15 +1,15 @@
 """What is known of one replica serving one model: its load, its pace and its breakers."""
 
 import math
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from gateway.upstream.outliers import Standing
 
-_FAILURES_TO_OPEN = 3
-_FIRST_OUTAGE_S = 2.0
-_LONGEST_OUTAGE_S = 30.0
-_LONGEST_COOLDOWN_S = 300.0
-_PACE_SAMPLES = 5
+_FAILURES_TO_OPEN: Final = 3
+_FIRST_OUTAGE_S: Final = 2.0
+_LONGEST_OUTAGE_S: Final = 30.0
+_LONGEST_COOLDOWN_S: Final = 300.0
+_PACE_SAMPLES: Final = 5
 
 
 class Patience(NamedTuple):

@@ -1,6 +1,7 @@
 """Choosing a replica: one that is up, holds the prefix, and is neither crowded nor slow."""
 
 from collections.abc import Callable, Collection
+from typing import Final
 
 from gateway.lru import LRU
 from gateway.policy.addresses import Address
@@ -11,10 +12,12 @@ from gateway.upstream.outliers import Standing, review
 
 # A replica is passed over above this many times the mean load. The slack is for small numbers,
 # where chance alone would cross the bound and cost a warm cache for nothing.
-_LOAD_BOUND, _LOAD_SLACK = 1.25, 4
-_SLOW = 2.5  # times the pace of the quickest
-_NOTICEABLE_S = 0.02
-_MOST_PASSED_OVER = 10  # a slow replica still gets a request now and then, to show it has recovered
+_LOAD_BOUND: Final = 1.25
+_LOAD_SLACK: Final = 4
+_SLOW: Final = 2.5  # times the pace of the quickest
+_NOTICEABLE_S: Final = 0.02
+# A slow replica still gets a request now and then, to show it has recovered.
+_MOST_PASSED_OVER: Final = 10
 
 
 class Replicas:

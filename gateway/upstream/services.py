@@ -7,6 +7,7 @@ from typing import Any
 import httpx
 
 from gateway.errors import GatewayError
+from gateway.fairness import READING
 from gateway.http.connection import NetworkError
 from gateway.http.pool import Pool
 from gateway.policy.addresses import Address
@@ -15,7 +16,8 @@ from gateway.records.generation import Moments
 from gateway.settings import MB
 from gateway.upstream.dispatch import Dispatch
 from gateway.upstream.failures import is_impatience, retry_after_s
-from gateway.wire.jsoncodec import Json, decode, encode
+from gateway.wire.json_pieces import AT_ONCE, encode_in_pieces
+from gateway.wire.jsoncodec import Json, decode, encode, rough_size
 
 _MAX_REPLY_SIZE = 32 * MB
 
@@ -63,7 +65,7 @@ class PoolTransport(httpx.AsyncBaseTransport):
             response = await self._pool.send(
                 request.method,
                 str(request.url),
-                request.headers,
+                {name: v for name, v in request.headers.items() if name != "content-length"},
                 request.content or None,
                 Moments(),
             )
@@ -93,7 +95,7 @@ class Services:
         timeout_s: float,
     ) -> Any:
         """Post JSON to what is no backend and return its JSON, or raise ServiceError."""
-        return _json(await self.deliver(address, path, headers, encode(payload), timeout_s))
+        return _json(await self.deliver(address, path, headers, await _encoded(payload), timeout_s))
 
     async def deliver(
         self, address: Address, path: str, headers: Mapping[str, str], body: bytes, timeout_s: float
@@ -124,7 +126,7 @@ class Services:
         replica: Address | None = None,
     ) -> Any:
         """The same for a backend, where Dispatch chooses the replica. No payload means a GET."""
-        body = None if payload is None else encode(payload)
+        body = None if payload is None else await _encoded(payload)
         try:
             content = await self._dispatch.send(
                 model, path, forwarded, body, replica=replica, timeout_s=timeout_s
@@ -137,6 +139,12 @@ class Services:
             said = error.message.replace(f"Backend '{model.backend.name}'", "it")
             raise ServiceError(said.rstrip(".")) from None
         return _json(content)
+
+
+async def _encoded(payload: Json) -> bytes:
+    if rough_size(payload, AT_ONCE) <= AT_ONCE:
+        return encode(payload)
+    return await READING.run(lambda: encode_in_pieces(payload))
 
 
 def _json(content: bytes) -> Any:

@@ -1,25 +1,26 @@
 """How quick a model is right now, from the calls that this worker has made to it."""
 
 from collections import deque
-from dataclasses import dataclass
 from statistics import median
+from typing import Final
 
 from gateway.records.generation import Moments
 
-_WINDOW = 200
-_FEWEST_FOR_PERCENTILE = 20
-_DECIDING_SAMPLES = 3  # the latest; their median ignores one stall, and turns within two calls
-_STALE_S = 30.0
-_OVERDUE = 2.0  # times the usual wait, after which an unanswered call counts as a slow one
+_WINDOW: Final = 200
+_FEWEST_FOR_PERCENTILE: Final = 20
+# The latest; their median ignores one stall, and turns within two calls.
+_DECIDING_SAMPLES: Final = 3
+_STALE_S: Final = 30.0
+_OVERDUE: Final = 2.0  # times the usual wait, after which an unanswered call counts as a slow one
 # Until prompts of different sizes have been seen: the size at which prefill doubles the wait.
-_ASSUMED_KNEE_TOKENS = 2000.0
+_ASSUMED_KNEE_TOKENS: Final = 2000.0
 
 
-@dataclass(slots=True)
 class Sample:
-    moments: Moments
-    tokens: int  # of the prompt, not expected to be cached
-    given_up_at: float | None = None
+    def __init__(self, moments: Moments, tokens: int) -> None:
+        self.moments = moments
+        self.tokens = tokens  # of the prompt, not expected to be cached
+        self.given_up_at: float | None = None
 
 
 class ModelSpeed:

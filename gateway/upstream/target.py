@@ -1,6 +1,7 @@
 """Where a call may go: a model, with what choosing its replica and predicting a wait need."""
 
 from collections.abc import Callable
+from typing import Final
 
 from gateway.levers.plan import Plan
 from gateway.policy.compiled import Model
@@ -11,7 +12,7 @@ from gateway.wire.fingerprint import Fingerprint, fingerprint_of
 from gateway.wire.reasoning import effort_in_force
 from gateway.wire.request import Generation, Request
 
-_CHARS_PER_TOKEN = 4
+_CHARS_PER_TOKEN: Final = 4
 
 # How many of a prompt's characters were sent before, and so may be cached.
 CachedSize = Callable[[Fingerprint], int]
@@ -36,11 +37,12 @@ class Target:
 class PlannedTarget(Target):
     """The prompt is read only when asked about, which is usually after it has been sent."""
 
-    __slots__ = ("_cached_size", "_prompt", "_uncached_tokens", "effort", "plan")
+    __slots__ = ("_cached_size", "_prompt", "_uncached_tokens", "effort", "is_huge", "plan")
 
     def __init__(self, plan: Plan[Generation], cached_size: CachedSize) -> None:
         super().__init__(plan.model, patience_of(plan))
         self.plan = plan
+        self.is_huge = False  # so that it is encoded in a thread
         self.is_stand_in = plan.is_moved and plan.holder is None
         self.effort: str | None = None
         if isinstance(plan.request, Conversation):

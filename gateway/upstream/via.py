@@ -1,9 +1,11 @@
 """Recognising a request that has come back round, by the `Via` header that each hop extends."""
 
+from typing import Final
+
 from gateway.errors import NO_RETRY, GatewayError
 
-_PRODUCT = "latency-gateway-"
-_MAX_HOPS = 8  # ends a loop among replicas, which do not know each other's names
+_PRODUCT: Final = "latency-gateway-"
+_MAX_HOPS: Final = 8  # ends a loop among replicas, which do not know each other's names
 
 
 def extend_via(received: bytes | None, instance: str) -> str:

@@ -2,24 +2,27 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Final
 
+from gateway.native import paced
 from gateway.wire.jsoncodec import Json
 from gateway.wire.paths import get_path, objects_in
 from gateway.wire.tools import FUNCTION_CALLS
 
-TEXT_PARTS = ("text", "input_text", "output_text")
-IMAGE_PARTS = ("image_url", "input_image", "image")
-PLAIN_PARTS = (*TEXT_PARTS, "refusal", "tool_use", "tool_result")  # which any model can take
+TEXT_PARTS: Final = ("text", "input_text", "output_text")
+IMAGE_PARTS: Final = ("image_url", "input_image", "image")
+PLAIN_PARTS: Final = (*TEXT_PARTS, "refusal", "tool_use", "tool_result")  # which any model can take
 
-_BARE_ROLES = ("user", "assistant", "system", "developer")
-_TEXT_HOLDERS = ("content", "output", "text")
-_FILE_PARTS = (
+_BARE_ROLES: Final = ("user", "assistant", "system", "developer")
+_TEXT_HOLDERS: Final = ("content", "output", "text")
+_FILE_PARTS: Final = (
     *IMAGE_PARTS,
     *"file input_file input_audio computer_screenshot image_generation_call base64".split(),
 )
-_DATA_URL = re.compile(r"data:[^,]{0,200};base64,")
-_NOT_WORDS = frozenset(
+_EDITABLE_PARTS: Final = (*TEXT_PARTS, "tool_result")
+_TEXTS_AND_FILES: Final = (*TEXT_PARTS, *_FILE_PARTS, "document", "search_result")
+_DATA_URL: Final = re.compile(r"data:[^,]{0,200};base64,")
+_NOT_WORDS: Final = frozenset(
     """type role id status name detail media_type cache_control prompt_cache_breakpoint url
     image_url audio_url file_url file_data input_audio encrypted_content signature""".split()
 )
@@ -30,7 +33,7 @@ def text_of(content: Any) -> str:
     if isinstance(content, str):
         return content
     if isinstance(content, list):
-        return "\n".join(text for part in content if (text := text_of(part)))
+        return "\n".join(text for part in paced(content) if (text := text_of(part)))
     if not isinstance(content, dict):
         return ""
     if content.get("type") == "text" and "data" in content:
@@ -45,7 +48,9 @@ def texts_in(holder: Json) -> list[str]:
         if isinstance(value, str):
             texts.append(value)
         elif isinstance(value, list):
-            texts += [text for part in value if isinstance(part, dict) for text in texts_in(part)]
+            texts += [
+                text for part in paced(value) if isinstance(part, dict) for text in texts_in(part)
+            ]
     return texts
 
 
@@ -55,7 +60,10 @@ def editable_texts(holder: Json) -> list[str]:
     if isinstance(value := holder.get(field), str):
         return [value]
     return [
-        text for part in objects_in(value) if _is_editable(part) for text in editable_texts(part)
+        text
+        for part in paced(objects_in(value))
+        if _is_editable(part)
+        for text in editable_texts(part)
     ]
 
 
@@ -66,7 +74,9 @@ def with_texts(holder: Json, replacements: Mapping[str, str]) -> Json:
         return holder | {field: replacements.get(value, value)}
     if not isinstance(value, list):
         return holder
-    parts = [with_texts(part, replacements) if _is_editable(part) else part for part in value]
+    parts = [
+        with_texts(part, replacements) if _is_editable(part) else part for part in paced(value)
+    ]
     return holder | {field: parts}
 
 
@@ -76,7 +86,7 @@ def _text_field(holder: Json) -> str:
 
 
 def _is_editable(part: Any) -> bool:
-    return get_path(part, "type") in (*TEXT_PARTS, "tool_result")
+    return get_path(part, "type") in _EDITABLE_PARTS
 
 
 def is_bare_message(item: Json) -> bool:
@@ -89,7 +99,7 @@ def is_text_part(part: Json) -> bool:
 
 
 def is_text_or_file(part: Json) -> bool:
-    return part.get("type") in (*TEXT_PARTS, *_FILE_PARTS, "document", "search_result")
+    return part.get("type") in _TEXTS_AND_FILES
 
 
 def every_string(value: Any) -> Iterator[str]:
@@ -99,7 +109,7 @@ def every_string(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, list):
-        for entry in value:
+        for entry in paced(value):
             yield from every_string(entry)
     elif isinstance(value, dict):
         for key, inner in value.items():
@@ -111,7 +121,7 @@ def every_string(value: Any) -> Iterator[str]:
 def file_sizes(value: Any) -> Iterator[int]:
     """For each image, file or recording, the characters that it takes up in the request."""
     if isinstance(value, list):
-        for entry in value:
+        for entry in paced(value):
             yield from file_sizes(entry)
     elif isinstance(value, dict):
         if _is_file(value):

@@ -3,9 +3,12 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from itertools import filterfalse, takewhile
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Final, Literal, NamedTuple, Self
+
+from mypy_extensions import mypyc_attr
 
 from gateway.errors import bad_field
+from gateway.native import paced
 from gateway.policy.profiles import Profile
 from gateway.wire.content import (
     IMAGE_PARTS,
@@ -29,15 +32,15 @@ Role = Literal["system", "user", "assistant", "tool", "other"]
 # about a model covers: audio, files, thinking, the provider's own tools, and unknown kinds.
 Need = Literal["tools", "vision", "built_in_tools", "other"]
 
-MESSAGE_TYPES = (None, "message")
-SYSTEM_ROLES = ("system", "developer")
-_MESSAGE_ROLES = ("user", "assistant", "tool", "function", *SYSTEM_ROLES)
-CACHE_MARKERS = ("cache_control", "prompt_cache_breakpoint")
-_THINKING_PARTS = ("thinking", "redacted_thinking")
-_EFFECT_FIELDS = ("store", "background", "conversation", "thread", "mcp_servers")
-_TOO_SMALL_FOR_FILES = 20_000  # bytes: no file in such a request is worth looking for
+MESSAGE_TYPES: Final = (None, "message")
+SYSTEM_ROLES: Final = ("system", "developer")
+_MESSAGE_ROLES: Final = ("user", "assistant", "tool", "function", *SYSTEM_ROLES)
+CACHE_MARKERS: Final[tuple[str, ...]] = ("cache_control", "prompt_cache_breakpoint")
+_THINKING_PARTS: Final = ("thinking", "redacted_thinking")
+_EFFECT_FIELDS: Final = ("store", "background", "conversation", "thread", "mcp_servers")
+_TOO_SMALL_FOR_FILES: Final = 20_000  # bytes: no file in such a request is worth looking for
 # What a system message or a text part may hold, and still be removed once its text is gone.
-_REMOVABLE_FIELDS = frozenset({"type", "role", "name", "content", "text", *CACHE_MARKERS})
+_REMOVABLE_FIELDS: Final = frozenset({"type", "role", "name", "content", "text", *CACHE_MARKERS})
 
 
 class Turn(NamedTuple):
@@ -45,6 +48,7 @@ class Turn(NamedTuple):
     text: str
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Conversation(Generation):
     items_field: ClassVar[str] = "messages"
     # Where the API keeps system text outside the list of turns, if it does.
@@ -106,7 +110,7 @@ class Conversation(Generation):
         )
 
     def turns(self) -> list[Turn]:
-        turns = [Turn(self.role_of(item), self.text_of_item(item)) for item in self.items]
+        turns = [Turn(self.role_of(item), self.text_of_item(item)) for item in paced(self.items)]
         if self.system_field and (system := text_of(self.body.get(self.system_field))):
             turns.insert(0, Turn("system", system))
         return turns
@@ -116,7 +120,7 @@ class Conversation(Generation):
 
     def client_texts(self) -> list[str]:
         roles = ("user", "tool", "other")  # so that no new kind of item slips past moderation
-        theirs = (i for i in self.items if self.role_of(i) in roles or "output" in i)
+        theirs = (i for i in paced(self.items) if self.role_of(i) in roles or "output" in i)
         return [text for item in theirs if (text := "\n".join(filter(None, every_string(item))))]
 
     def question_index(self) -> int | None:
@@ -134,7 +138,7 @@ class Conversation(Generation):
         tools = self.all_tools
         needs: set[Need] = {"tools"} if tools or self.body.get("functions") else set()
         system = {"role": "user", "content": self.body.get("system") or ""}
-        for item in filterfalse(is_bare_message, (*self.items, system)):
+        for item in filterfalse(is_bare_message, paced([*self.items, system])):
             role = self.role_of(item)
             if role == "tool":
                 needs.add("tools")
@@ -156,7 +160,7 @@ class Conversation(Generation):
         """A copy without the thinking that only the model which wrote it can read."""
         twin = self.copy()
         twin.set_items(
-            [_without_thinking(item) for item in self.items if not self._is_sealed(item)]
+            [_without_thinking(item) for item in paced(self.items) if not self._is_sealed(item)]
         )
         return twin
 
@@ -179,8 +183,8 @@ class Conversation(Generation):
     def calls_in(self, item: Json) -> str:
         """The tool calls in a turn, as JSON, or nothing."""
         parts = item["content"] if isinstance(item.get("content"), list) else ()
-        calls = [part for part in parts if isinstance(part, dict) and "input" in part]
-        calls = item.get("tool_calls") or item.get("arguments") or calls
+        blocks = [part for part in parts if isinstance(part, dict) and "input" in part]
+        calls: object = item.get("tool_calls") or item.get("arguments") or blocks
         return encode(calls).decode() if calls else ""
 
     def comparable(self, item: Json) -> str:
@@ -190,14 +194,14 @@ class Conversation(Generation):
     def holds_thinking(self, after: int) -> bool:
         """Whether a turn after this place carries thinking that its backend will check."""
         kinds = (k for i in self.items[after + 1 :] for k in (i.get("type"), *_part_types(i)))
-        return any(kind in (*_THINKING_PARTS, "reasoning") for kind in kinds)
+        return any(kind in _THINKING_PARTS or kind == "reasoning" for kind in kinds)
 
     @property
     def has_side_effects(self) -> bool:
         """Whether the provider does more than answer: it runs tools, or keeps something."""
-        if any(map(self.body.get, _EFFECT_FIELDS)):
+        if any(self.body.get(name) for name in _EFFECT_FIELDS):
             return True
-        return not all(map(runs_at_client, self.all_tools))
+        return not all(runs_at_client(tool) for tool in paced(self.all_tools))
 
     def opening_length(self) -> int:
         """How many items with a system role open the list of turns. Not all are messages."""
@@ -316,7 +320,7 @@ class Conversation(Generation):
         expect_objects(messages, "messages")
         if not messages:
             raise bad_field("messages", "must hold at least one message")
-        for index, message in enumerate(messages):
+        for index, message in enumerate(paced(messages)):
             if type(message.get("role")) is not str:
                 raise bad_field(f"messages[{index}].role", "is required and must be a string")
             if type(message.get("content")) is not str:
@@ -334,7 +338,7 @@ def _part_types(holder: Json) -> list[Any]:
     if not isinstance(content, list):
         return []
     parts = [part for part in content if isinstance(part, dict)]
-    return [kind for part in parts for kind in (part.get("type"), *_part_types(part))]
+    return [kind for part in paced(parts) for kind in (part.get("type"), *_part_types(part))]
 
 
 def _without_thinking(item: Json) -> Json:

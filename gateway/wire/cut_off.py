@@ -4,12 +4,14 @@ vLLM ends a streamed tool call with `tool_calls` wherever it was cut, and Ollama
 with `completed`. A client that believed them would run half a call or parse half a document.
 """
 
+from typing import Final
+
 from pydantic_core import from_json
 
 from gateway.wire.jsoncodec import decode
 
-_MOST_HELD_CHARS = 1 << 20
-_NEAR_THE_LIMIT = 0.9  # some servers do not count the tokens that wrap a call
+_MOST_HELD_CHARS: Final = 1 << 20
+_NEAR_THE_LIMIT: Final = 0.9  # some servers do not count the tokens that wrap a call
 
 
 class CallArguments:

@@ -1,21 +1,31 @@
 """A prompt as hashes and sizes, in the order in which a backend's cache reads it."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Final
 
 from xxhash import xxh3_64, xxh3_64_intdigest
 
+from gateway.native import give_way, paced
 from gateway.wire.conversation import Conversation
-from gateway.wire.jsoncodec import encode
+from gateway.wire.json_pieces import encode_list
 
-LINKED_TURNS = 64  # how far back a request is searched for the end of an earlier one
-_END_OF_TURN = "\0"
-_BILLING = "x-anthropic-billing-header:"
+LINKED_TURNS: Final = 64  # how far back a request is searched for the end of an earlier one
+_AT_ONCE: Final = 500_000  # characters, between which another thread may run
+_END_OF_TURN: Final = "\0"
+_BILLING: Final = "x-anthropic-billing-header:"
 
 
 def digest(text: str | bytes, seed: int = 0) -> int:
     """The same in every process. Not for secrets: it is quick, not cryptographic."""
+    if isinstance(text, str) and len(text) > _AT_ONCE:
+        _add(whole := xxh3_64(seed=seed), text)
+        return int(whole.intdigest())
     return xxh3_64_intdigest(text.encode(errors="replace") if isinstance(text, str) else text, seed)
+
+
+def _add(to: xxh3_64, text: str) -> None:
+    for at in range(0, len(text), _AT_ONCE):
+        to.update(text[at : at + _AT_ONCE].encode(errors="replace"))
+        give_way()
 
 
 def billing_line(system_text: str) -> str:
@@ -25,18 +35,19 @@ def billing_line(system_text: str) -> str:
     return "".join(system_text.partition("\n")[:2])
 
 
-class Link(NamedTuple):
-    own: int  # of this turn alone
-    chain: int  # of the whole prompt up to its end
-    end: int  # characters up to there
+class Link:
+    def __init__(self, own: int, chain: int, end: int) -> None:
+        self.own = own  # of this turn alone
+        self.chain = chain  # of the whole prompt up to its end
+        self.end = end  # characters up to there
 
 
-@dataclass(slots=True)
 class Fingerprint:
-    system_text: str  # for as long as the request lives; what is remembered is hashes
-    system: int
-    head: Link  # tools and system text
-    turns: list[Link]  # the latest
+    def __init__(self, system_text: str, system: int, head: Link, turns: list[Link]) -> None:
+        self.system_text = system_text  # for as long as the request lives; only hashes are kept
+        self.system = system
+        self.head = head  # tools and system text
+        self.turns = turns  # the latest
 
     @property
     def size(self) -> int:
@@ -56,20 +67,27 @@ def fingerprint_of(request: Conversation, team: str, moved_text: str = "") -> Fi
         gap = system_text[-len(moved_text) - 8 : -len(moved_text)]
         system_text = system_text[: len(gap.rstrip("\n")) - len(gap) - len(moved_text)]
     system = digest(system_text, digest(team))
-    tools = encode(request.tools) if request.tools else b""
+    tools = encode_list(request.tools) if request.tools else b""
     head = Link(system, digest(tools, system), len(tools) + len(system_text))
     texts = [
         text
         if type(text := item.get("content")) is str and len(item) <= 2
         else request.comparable(item)
-        for item in request.items[request.opening_length() :]
+        for item in paced(request.items[request.opening_length() :])
     ]
     chain, end, turns = xxh3_64(seed=head.chain), head.end, []
     if earlier := texts[:-LINKED_TURNS]:
-        chain.update(_END_OF_TURN.join([*earlier, ""]).encode(errors="replace"))
+        give_way()
+        _add(chain, _END_OF_TURN.join([*earlier, ""]))
         end += sum(map(len, earlier))
     for text in texts[-LINKED_TURNS:]:
-        chain.update(data := (text + _END_OF_TURN).encode(errors="replace"))
+        if len(text) > _AT_ONCE:
+            _add(chain, text)
+            chain.update(_END_OF_TURN.encode())
+            own = digest(text)
+        else:
+            chain.update(data := (text + _END_OF_TURN).encode(errors="replace"))
+            own = xxh3_64_intdigest(data)
         end += len(text)
-        turns.append(Link(xxh3_64_intdigest(data), chain.intdigest(), end))
+        turns.append(Link(own, chain.intdigest(), end))
     return Fingerprint(system_text, system, head, turns)

@@ -1,16 +1,17 @@
 """Counting a JSON text's values without making them, since each takes far more memory than text."""
 
 import json
+from typing import Final
 
 from gateway.errors import GatewayError
 
 _AT_ONCE = 256 * 1024  # bytes, between which another thread may run
-_SPACE = b" \t\r\n"
+_SPACE: Final = b" \t\r\n"
 
 
 def check_values(data: bytes, most: int) -> None:
     """Every object, array, string, number and literal is a value. An object's keys are not."""
-    if len(data) >= 2 * most and count_values(data, most) > most:  # each takes two bytes or more
+    if count_values(data, most) > most:
         message = f"The request's JSON holds more than {most:,} values."
         raise GatewayError(
             400, "too_many_values", f"{message} The limit is GATEWAY_MAX_JSON_VALUES."

@@ -7,18 +7,27 @@ documents take the standard library's slower path.
 
 import json
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Final
 
 import msgspec
 
 from gateway.errors import GatewayError
+from gateway.native import paced
 
 Json = dict[str, Any]
+Index = Any  # of a choice, block or item in a reply: a number, unless its server is careless
 
-_COUNTED_UP_TO = 4096  # bytes, in which counting brackets is quicker than walking the document
+_COUNTED_UP_TO: Final = 4096  # bytes, in which counting brackets is quicker than a walk
+_VALUE_COST: Final = 32  # characters that take as long to encode as one more value
 
-_decode = msgspec.json.Decoder().decode
-_encode = msgspec.json.Encoder().encode
+_decode: Final = msgspec.json.Decoder().decode
+_encode: Final = msgspec.json.Encoder().encode
+
+
+def by_index(index: Index) -> float:
+    """For sorting. What is no number goes last."""
+    return float(index) if type(index) in (int, float) and abs(index) < 2**53 else math.inf
 
 
 def encode(value: object) -> bytes:
@@ -26,6 +35,18 @@ def encode(value: object) -> bytes:
         return _encode(value)
     except UnicodeEncodeError:
         return json.dumps(value, separators=(",", ":"), default=msgspec.to_builtins).encode()
+
+
+def rough_size(value: object, enough: int) -> int:
+    """About what encoding it costs, in characters of text. Counting stops once past `enough`."""
+    if isinstance(value, str):
+        return len(value) + _VALUE_COST
+    size = _VALUE_COST
+    if isinstance(value, (dict, list)):
+        for inner in value.values() if isinstance(value, dict) else value:
+            if (size := size + rough_size(inner, enough - size)) > enough:
+                break
+    return size
 
 
 def decode(data: bytes | str) -> Any:
@@ -46,11 +67,13 @@ def decode_request(data: bytes, max_depth: int) -> Json:
     return decode_and_count(data, max_depth)[0]
 
 
-def decode_and_count(data: bytes, max_depth: int) -> tuple[Json, int]:
+def decode_and_count(
+    data: bytes, max_depth: int, decoder: Callable[[bytes], Any] = _decode
+) -> tuple[Json, int]:
     """Also give the number of its values, or 0 for a body too short to have many."""
     try:
         try:
-            body = _decode(data)
+            body = decoder(data)
         except ValueError:
             body = json.loads(data, parse_constant=_finite, parse_float=_finite)
     except RecursionError:
@@ -80,7 +103,7 @@ def _count_within_depth(body: Json, max_depth: int) -> int:
         values += sum(map(len, level))
         level = [
             child
-            for parent in level
+            for parent in paced(level)
             for child in (parent.values() if type(parent) is dict else parent)
             if type(child) is dict or type(child) is list
         ]

@@ -5,12 +5,13 @@ than letting an ignored limit run a little longer.
 """
 
 import re
-from collections.abc import Sequence
+from typing import Final
 
 # Each match is rarely less than a token: two CJK characters, eight of a word, a run of blanks.
-_PIECE = re.compile(r"[\u3040-\u9fff\uac00-\ud7af]{1,2}|\S{1,8}|\s{32}")
-_LONGEST_COMMON_TOKEN = 16
-_THINKING_OPENS, _THINKING_CLOSES = "<think", "</think"
+_PIECE: Final = re.compile(r"[\u3040-\u9fff\uac00-\ud7af]{1,2}|\S{1,8}|\s{32}")
+_LONGEST_COMMON_TOKEN: Final = 16
+_THINKING_OPENS: Final = "<think"
+_THINKING_CLOSES: Final = "</think"
 
 
 def tolerated(limit: int) -> int:
@@ -36,13 +37,14 @@ class OutputMeter:
     def add_choice(self) -> None:
         self._left += self._limit + self._limit // 4
 
-    def took_whole(self, texts: Sequence[str], size: int) -> bool:
-        """Count the texts of some events, `size` in all, unless they may hold an overrun."""
-        if self._chars + size > self._left:
-            return False
+    @property
+    def room(self) -> int:
+        """How many more characters cannot hold an overrun, and so may be taken without a look."""
+        return max(0, self._left - self._chars)
+
+    def take(self, texts: list[str]) -> None:
         self._texts += texts
-        self._chars += size
-        return True
+        self._chars += sum(len(text) for text in texts)
 
     def overran(self, text: str) -> bool:
         """Count one event's text. Text is judged in batches too short to hide an overrun."""

@@ -6,10 +6,12 @@ that is not known here.
 """
 
 import re
+from typing import Final
 
-_GAP = r"\s{0,64}"  # bounded, so that a turn of nothing but spaces costs no more than another
+# Bounded, so that a turn of nothing but spaces costs no more than another.
+_GAP: Final = r"\s{0,64}"
 # By tag: what a client says of its surroundings, or of commands that have run.
-_CONTEXT_TAGS = (
+_CONTEXT_TAGS: Final = (
     # Codex
     *("environment_context", "user_instructions", "recommended_plugins"),
     *("user_shell_command", "turn_aborted"),
@@ -19,24 +21,26 @@ _CONTEXT_TAGS = (
     "session_context",  # Gemini CLI
     *("environment_info", "workspace_info", "editorContext", "reminderInstructions"),  # Copilot
 )
-_CLOSERS = {f"<{tag}>": f"</{tag}>" for tag in _CONTEXT_TAGS} | {
+_CLOSERS: Final = {f"<{tag}>": f"</{tag}>" for tag in _CONTEXT_TAGS} | {
     "# AGENTS.md instructions": "</INSTRUCTIONS>",  # Codex
     "<context>\nThe current date is": "</context>",  # Copilot; others put passages in this tag
 }
-_OPENS = re.compile(rf"{_GAP}({'|'.join(map(re.escape, _CLOSERS))})")
-_OPENERS = {closer: opener for opener, closer in _CLOSERS.items()}
-_ASK_TAGS = "task|user_input|user_message|userRequest"  # Cline's two, Roo Code's and Copilot's
-_ASK = re.compile(rf'{_GAP}<({_ASK_TAGS})(?: mode="\w+")?>')
-_CHECKLIST = re.compile(_GAP + r"(?:\Z|# (?:task_progress|TODO LIST))")  # Cline's, after the task
+_OPENS: Final = re.compile(rf"{_GAP}({'|'.join(map(re.escape, _CLOSERS))})")
+_OPENERS: Final = {closer: opener for opener, closer in _CLOSERS.items()}
+# Cline's two, Roo Code's and Copilot's.
+_ASK_TAGS: Final = "task|user_input|user_message|userRequest"
+_ASK: Final = re.compile(rf'{_GAP}<({_ASK_TAGS})(?: mode="\w+")?>')
+# Cline's, after the task.
+_CHECKLIST: Final = re.compile(_GAP + r"(?:\Z|# (?:task_progress|TODO LIST))")
 # Codex in an editor names the open files above the request.
 _EDITOR, _SELECTION = "# Context from my IDE setup:", "\n## Active selection"
-_REQUEST_HEADING = re.compile(r"\n## My request(?: for Codex)?:")
+_REQUEST_HEADING: Final = re.compile(r"\n## My request(?: for Codex)?:")
 # Without native tools, Cline sends results as the user's turns, and the user's replies in them.
-_TOOL_RESULT = re.compile(_GAP + r"\[[a-z_]+(?: [^\n]{0,500})?\] Result:")
-_REPLY = re.compile(r"<(feedback|answer|user_message)>")
-_STARTS = re.compile(_GAP + "[<#]")
-_LONGEST_CLOSER = 64  # characters, with the white space after it
-_MOST_BLOCKS = 32  # at each end
+_TOOL_RESULT: Final = re.compile(_GAP + r"\[[a-z_]+(?: [^\n]{0,500})?\] Result:")
+_REPLY: Final = re.compile(r"<(feedback|answer|user_message)>")
+_STARTS: Final = re.compile(_GAP + "[<#]")
+_LONGEST_CLOSER: Final = 64  # characters, with the white space after it
+_MOST_BLOCKS: Final = 32  # at each end
 
 
 def own_words(text: str) -> str:

@@ -1,72 +1,104 @@
 """Recognising events that differ from the one before only in their text, without decoding them.
 
-Most events of most streams are like that, and however many arrive together cost about as one.
+Most events of most streams are like that.
 """
 
 import re
-from typing import Any
+from typing import Any, Final
 
 import msgspec
 
-_decode_text = msgspec.json.Decoder(str).decode
-_decode_texts = msgspec.json.Decoder(list[str]).decode
-# OpenAI pads each event differently, and Responses numbers them. Neither can match within a
-# string, where the quotes would be escaped.
-_VARYING = re.compile(rb'"(?:obfuscation": ?"[^"\\\n]*"|sequence_number": ?\d+)')
-_STRING = re.compile(rb': ?"((?:[^"\\]|\\.)*)"')
-_MOST_MISSES = 8  # in a row, after which the stream is taken to have no two events alike
-_NONE: tuple[list[str], int] = ([], 0)
+_decode_text: Final = msgspec.json.Decoder(str).decode
+_STRING: Final = re.compile(rb': ?("(?:[^"\\]|\\.)*")')
+# Responses numbers each event, and OpenAI pads it. Neither name can match within a string, where
+# its quotes would be escaped.
+_VARYING: Final = (
+    (b'"sequence_number"', re.compile(rb": ?(\d+)")),
+    (b'"obfuscation"', re.compile(rb': ?"([0-9A-Za-z]*)"')),
+)
+_MOST_MISSES: Final = 8  # in a row, after which the stream is taken to have no two events alike
 
 
 class PlainEvents:
-    __slots__ = ("_head", "_misses", "_tail", "_varies", "field", "last", "place")
-
     def __init__(self) -> None:
         self.last = b""  # the frame of the last event, if that held a text and nothing else of note
         self.field = b""  # the name of its text, in quotes
         self.place: Any = None  # where the dialect keeps such text
-        self._head = self._tail = b""  # of that frame, around its text
-        self._varies = False
+        # That frame without its values: its two ends, and the rest on either side of the text.
+        self._head = b""
+        self._tail = b""
+        self._before: list[bytes] = []
+        self._after: list[bytes] = []  # the last first
+        self._is_learned = False
         self._misses = 0
 
     def note(self, frame: bytes, field: bytes, place: object = None) -> None:
         if self._misses < _MOST_MISSES:
-            self.last, self.field, self.place, self._head = frame, field, place, b""
+            self.last, self.field, self.place, self._is_learned = frame, field, place, False
 
-    def text_of(self, frames: bytes) -> str | None:
-        """The text, if `frames` is one frame like `last`. That is how a live stream arrives."""
-        head, tail = self._head, self._tail
-        bare = _VARYING.sub(b"", frames) if self._varies else frames
-        if self.last and head and bare.startswith(head) and bare.endswith(tail):
-            try:
-                return _decode_text(bare[len(head) - 1 : 1 - len(tail)])
-            except ValueError:
-                pass
-        return None
+    def forget(self) -> None:
+        self.last, self._is_learned = b"", False
+
+    def text_of(self, frame: bytes) -> str | None:
+        """The text, if this is one frame like `last`. That is how a live stream arrives."""
+        if not (self._is_learned or self._learn()):
+            return None
+        if not (frame.startswith(self._head) and frame.endswith(self._tail)):
+            return None
+        start, end = len(self._head), len(frame) - len(self._tail)
+        for between in self._before:
+            at = frame.find(between, start, end)
+            if at < 0 or not _is_filler(frame[start:at]):
+                return None
+            start = at + len(between)
+        for between in self._after:
+            at = frame.rfind(between, start, end)
+            if at < 0 or not _is_filler(frame[at + len(between) : end]):
+                return None
+            end = at
+        if start >= end or not frame[start] == frame[end - 1] == 34:  # a quote
+            return None
+        try:
+            return _decode_text(frame[start:end])
+        except ValueError:  # there is more than a text
+            return None
 
     def opening(self, frames: bytes) -> tuple[list[str], int]:
         """The texts of the frames like `last` that `frames` opens with, and where those end."""
-        if not self._head:
-            self._learn()
-        head, tail = self._head, self._tail
-        bare = _VARYING.sub(b"", frames) if self._varies else frames
-        if head and bare.startswith(head) and (end := bare.rfind(tail, len(head))) >= 0:
-            written = bare[len(head) : end].split(tail + head)
-            try:
-                texts = _decode_texts(b'["%b"]' % b'","'.join(written))
-            except ValueError:  # there is more than text in one of them
-                texts = []
-            if len(texts) == len(written):
-                self._misses = 0
-                if end + len(tail) == len(bare):
-                    return texts, len(frames)
-                return texts, len(frames) - len(frames.split(b"\n\n", len(texts))[-1])
-        self._misses += 1
-        return _NONE
+        texts: list[str] = []
+        start, is_learned = 0, self._is_learned or self._learn()
+        while is_learned and (end := frames.find(b"\n\n", start + len(self._head)) + 2) > 1:
+            if (text := self.text_of(frames[start:end])) is None:
+                break
+            texts.append(text)
+            start = end
+        self._misses = 0 if texts else self._misses + 1
+        return texts, start
 
-    def _learn(self) -> None:
-        bare, varying = _VARYING.subn(b"", self.last)
-        at = bare.find(self.field) + len(self.field)
-        if bare.count(self.field) == 1 and (found := _STRING.match(bare, at)):
-            self._head, self._tail = bare[: found.start(1)], bare[found.end(1) :]
-            self._varies = varying > 0
+    def _learn(self) -> bool:
+        frame = self.last
+        at = frame.find(self.field) + len(self.field)
+        found = _STRING.match(frame, at) if frame.count(self.field) == 1 else None
+        if found is None:
+            self.forget()
+            return False
+        text: tuple[int, int] = found.span(1)
+        spans = [text]
+        for name, pattern in _VARYING:
+            if (at := frame.rfind(name)) >= 0 and (value := pattern.match(frame, at + len(name))):
+                spans.append(value.span(1))
+        spans.sort()
+        self._head, self._tail = frame[: spans[0][0]], frame[spans[-1][1] :]
+        self._before, self._after = [], []
+        for number in range(1, len(spans)):
+            between = frame[spans[number - 1][1] : spans[number][0]]
+            if spans[number][0] <= text[0]:
+                self._before.append(between)
+            else:
+                self._after.insert(0, between)
+        self._is_learned = True
+        return True
+
+
+def _is_filler(value: bytes) -> bool:
+    return len(value) == 0 or value.isalnum()

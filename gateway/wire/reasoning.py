@@ -1,9 +1,9 @@
 """The many ways in which a request says how hard to think, read and written in one place."""
 
 from collections.abc import Callable
-from itertools import chain
-from typing import Any
+from typing import Any, Final
 
+from gateway.native import paced
 from gateway.policy.profiles import EFFORTS, Effort, Profile
 from gateway.wire.conversation import Conversation
 from gateway.wire.jsoncodec import Json
@@ -11,7 +11,7 @@ from gateway.wire.paths import get_path, with_path, without_path
 
 # Tokens of thinking that stand for each effort, where a backend takes a budget instead.
 # Anthropic accepts no budget below 1,024.
-BUDGETS: dict[Effort, int] = {
+BUDGETS: Final[dict[Effort, int]] = {
     "none": 0,
     "minimal": 1024,
     "low": 2048,
@@ -21,57 +21,66 @@ BUDGETS: dict[Effort, int] = {
     "max": 49152,
 }
 
-_GOOGLE = "extra_body.google.thinking_config"
-_LEVEL_FIELDS = (
+_GOOGLE: Final = "extra_body.google.thinking_config"
+_LEVEL_FIELDS: Final = (
     "reasoning_effort",
     "reasoning.effort",
     "output_config.effort",
     "chat_template_kwargs.reasoning_effort",
     f"{_GOOGLE}.thinking_level",
 )
-_BUDGET_FIELDS = (
+_BUDGET_FIELDS: Final = (
     "thinking.budget_tokens",
     "reasoning.max_tokens",
     "thinking_token_budget",
     "reasoning_budget_tokens",
     f"{_GOOGLE}.thinking_budget",
 )
-_TEMPLATE_SWITCHES = ("chat_template_kwargs.enable_thinking", "chat_template_kwargs.thinking")
-_SWITCHES = (*_TEMPLATE_SWITCHES, "reasoning.enabled")
-_ROOTS = frozenset(path.partition(".")[0] for path in (*_LEVEL_FIELDS, *_BUDGET_FIELDS))
+_TEMPLATE_SWITCHES: Final = (
+    "chat_template_kwargs.enable_thinking",
+    "chat_template_kwargs.thinking",
+)
+_SWITCHES: Final = (*_TEMPLATE_SWITCHES, "reasoning.enabled")
+_ROOTS: Final = frozenset(path.partition(".")[0] for path in (*_LEVEL_FIELDS, *_BUDGET_FIELDS))
 # The fields of `thinking` and `reasoning` that are understood, and that go when reasoning does.
-OPTIONS = {
+OPTIONS: Final[dict[str, tuple[str, ...]]] = {
     "thinking": ("type", "budget_tokens", "display", "block_binding"),
     "reasoning": tuple(
         "effort max_tokens enabled exclude summary generate_summary mode context".split()
     ),
 }
-THINKING_TYPES = (None, "enabled", "adaptive", "disabled", "between_tools")
+THINKING_TYPES: Final = (None, "enabled", "adaptive", "disabled", "between_tools")
 # Where a turn changes the effort: on Responses, on Messages, and on OpenRouter's Chat.
-_UPDATE_FIELD = "reasoning.effort"
-_SYSTEM_TURN_FIELDS = ("output_config.effort", "configuration_update.reasoning.effort")
-_TURN_ROOTS = frozenset(path.partition(".")[0] for path in (_UPDATE_FIELD, *_SYSTEM_TURN_FIELDS))
-_TURN_LISTS = ("messages", "input")
-_FALLBACK_FIELDS = ("output_config.effort", "thinking.budget_tokens")
+_UPDATE_FIELD: Final = "reasoning.effort"
+_SYSTEM_TURN_FIELDS: Final = ("output_config.effort", "configuration_update.reasoning.effort")
+_TURN_ROOTS: Final = frozenset(
+    path.partition(".")[0] for path in (_UPDATE_FIELD, *_SYSTEM_TURN_FIELDS)
+)
+_TURN_LISTS: Final = ("messages", "input")
+_FALLBACK_FIELDS: Final = ("output_config.effort", "thinking.budget_tokens")
+
+
+def _is_silent(body: Json) -> bool:
+    return not any(name in _ROOTS for name in body)
 
 
 def levels(body: Json) -> dict[str, object]:
     """The effort levels that the request states, by field. A value may be of any type."""
-    if _ROOTS.isdisjoint(body):
+    if _is_silent(body):
         return {}
     return {path: level for path in _LEVEL_FIELDS if (level := get_path(body, path)) is not None}
 
 
 def budgets(body: Json) -> dict[str, int]:
     """The thinking budgets that the request states, by field. A negative one is unlimited."""
-    if _ROOTS.isdisjoint(body):
+    if _is_silent(body):
         return {}
     return {path: size for path in _BUDGET_FIELDS if type(size := get_path(body, path)) is int}
 
 
 def switch(body: Json) -> bool | None:
     """Whether the request switches thinking on or off, or None if it does not say."""
-    if _ROOTS.isdisjoint(body):
+    if _is_silent(body):
         return None
     if kind := get_path(body, "thinking.type"):
         return kind not in ("disabled", "between_tools")
@@ -131,11 +140,10 @@ def _turns_with_settings(body: Json) -> list[Json]:
 
 
 def _may_hold_settings(turns: list[Any]) -> bool:
-    """Every request pays for this, so the loop over the turns' keys runs in C."""
-    try:
-        return not _TURN_ROOTS.isdisjoint(chain.from_iterable(turns))
-    except TypeError:  # a list that this API does not read, and that was not validated
-        return True
+    for turn in paced(turns):
+        if isinstance(turn, dict) and any(name in _TURN_ROOTS for name in turn):
+            return True
+    return False
 
 
 def _paths(turn: Any) -> tuple[str, ...]:
@@ -154,7 +162,7 @@ def effort_in_force(body: Json, profile: Profile) -> Effort | None:
 
 def baseline_effort(body: Json, profile: Profile) -> Effort | None:
     """The same, before any turn changes it."""
-    if _ROOTS.isdisjoint(body):
+    if _is_silent(body):
         return profile.default_effort if profile.reasoning else "none"
     switched_on = switch(body)
     # Where several fields speak, backends differ on which wins, so the highest is assumed.
@@ -219,7 +227,7 @@ def switch_off(request: Conversation, profile: Profile) -> None:
 
 def without_reasoning(body: Json) -> Json:
     """Remove what asks for thinking. Unknown fields stay, and a template's switch that is off."""
-    if _ROOTS.isdisjoint(body):
+    if _is_silent(body):
         return body
     switched_on = [path for path in _TEMPLATE_SWITCHES if get_path(body, path) is True]
     body = _without_options(without_thinking(body), "reasoning")

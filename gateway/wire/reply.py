@@ -1,7 +1,9 @@
 """The reply half of the dialect interface: follow a backend's answer and say what it holds."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, Final
+
+from mypy_extensions import mypyc_attr
 
 from gateway.errors import GatewayError
 from gateway.policy.profiles import Profile
@@ -15,10 +17,13 @@ from gateway.wire.sse import Event, EventParser
 from gateway.wire.usage import Usage
 from gateway.wire.whole_reply import cut_to_cap
 
-_MALFORMED = (ValueError, TypeError, KeyError, IndexError, AttributeError)
-_OPENING_EVENTS = 4
+_MALFORMED: Final = (ValueError, TypeError, KeyError, IndexError, AttributeError)
+_OPENING_EVENTS: Final = 4
+_MOST_UNCOUNTED: Final = 4096  # characters
+_NO_USAGE: Final = Usage()
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Reply(ABC):
     """Reads one reply. Events that need no repair are relayed with their bytes untouched."""
 
@@ -39,7 +44,7 @@ class Reply(ABC):
         self.ended = False
         self.finish_reason: str | None = None
         self.was_cut_off = False
-        self.usage = Usage()
+        self.usage = _NO_USAGE
         self.backend_ms: dict[str, float] = {}
         self.text_size = 0
         self.steps = 0  # grows with whatever arrives, other than pings
@@ -52,6 +57,8 @@ class Reply(ABC):
         self.ignored_limit = False
         self.choices = choices
         self._plain = PlainEvents()
+        self._uncounted: list[str] = []  # the texts that `read_if_plain` has taken
+        self._plain_room = 0  # the characters that it may yet take
         self._is_thinking = False  # in the latest text
         self._opening_events = _OPENING_EVENTS
         self._meter = None if limit is None else OutputMeter(limit)
@@ -69,9 +76,10 @@ class Reply(ABC):
 
     def read_bytes(self, data: bytes, parser: EventParser, *, until_begun: bool = False) -> bytes:
         """Take what has arrived of a stream. `until_begun` may leave some, which is returned."""
+        self._count_plain()
         while data and not (self.ended or parser.has_overflowed):
             if until_begun and self.has_begun:
-                return data
+                break
             if self._plain.last and parser.may_be_bypassed(data):
                 data = data[self._take_unread(data) :]
                 if self.ended or not data:
@@ -81,25 +89,28 @@ class Reply(ABC):
             end = data.find(b"\n\n") + 2 if self._opening_events >= 0 and not self.text_size else 0
             part, data = (data[:end], data[end:]) if end > 1 else (data, b"")
             self.read_events(parser.feed(part))
-        return b""
+        if not (self._answer_meter or self.writer or self.texts is not None):
+            self._plain_room = (
+                min(self._meter.room, _MOST_UNCOUNTED) if self._meter else _MOST_UNCOUNTED
+            )
+        return b"" if self.ended or parser.has_overflowed else data
 
     def read_if_plain(self, data: bytes) -> bool:
         """Take one frame that is like the last but for its text, and leave it to the caller to
-        relay. This is all the work for most tokens, so it makes as few calls as it can.
+        relay. This is all the work for most tokens, so the rest is left for `_count_plain`.
         """
-        plain, meter = self._plain, self._meter
-        if self._answer_meter or self.writer or self.texts is not None:
+        if not self._plain_room or (text := self._plain.text_of(data)) is None:
             return False
-        if (text := plain.text_of(data)) is None:
+        if (size := len(text)) >= self._plain_room:
             return False
-        if meter and not meter.took_whole((text,), len(text)):
-            return False
-        self.text_size += len(text)
-        if plain.place is not None:
-            self._keep_unread(plain.place, text, 1)
+        self._plain_room -= size + 1
+        self._uncounted.append(text)
+        self.text_size += size
+        self.steps += 1
         return True
 
     def read_events(self, events: list[Event]) -> None:
+        self._count_plain()
         try:
             for name, data in events:
                 if self.ended:
@@ -110,7 +121,7 @@ class Reply(ABC):
                     self._ping()
                 else:
                     self.steps += 1
-                    self._plain.last = b""
+                    self._plain.forget()
                     event = decode(data)
                     if name == b"error" or event.get("error"):
                         raise backend_error(event)
@@ -139,6 +150,7 @@ class Reply(ABC):
             raise _unreadable("a reply", error) from None
 
     def connection_closed(self) -> None:
+        self._count_plain()
         if not self.ended:
             self._end_of_stream(announced=False)
 
@@ -156,15 +168,16 @@ class Reply(ABC):
         """A ping from among the frames that are held back, which may go ahead of them."""
         return b""
 
-    def _saw_answer(self, text: str) -> None:
+    def _saw_answer(self, output: object) -> None:
+        text = output if isinstance(output, str) else words_in(output)
         if self._answer_meter and self._answer_meter.overran(text):
             self.was_cut_off = True
         self.has_answer, self._is_thinking = True, False
         self._saw(text)
 
-    def _saw_reasoning(self, text: str) -> None:
+    def _saw_reasoning(self, output: object) -> None:
         self.has_reasoning = self._is_thinking = True
-        self._saw(text)
+        self._saw(output if isinstance(output, str) else words_in(output))
 
     def _saw(self, text: str) -> None:
         self.text_size += len(text)
@@ -186,15 +199,31 @@ class Reply(ABC):
     def _ping(self) -> None:  # noqa: B027
         """OpenAI's SDKs would take a ping for a chunk, so most dialects drop it."""
 
+    def _count_plain(self) -> None:
+        """Tell the meter and the dialect of what `read_if_plain` has taken, before they act."""
+        self._plain_room = 0
+        if texts := self._uncounted:
+            self._uncounted = []
+            if self._meter:
+                self._meter.take(texts)
+            if self._plain.place is not None:
+                self._keep_unread(self._plain.place, "".join(texts), len(texts))
+
     def _take_unread(self, frames: bytes) -> int:
         """Relay the first frames, if they are like the last event's, and return their size."""
         texts, size = self._plain.opening(frames)
         if len(texts) == 1:
-            (self._saw if self._is_thinking else self._saw_answer)(text := texts[0])
+            text = texts[0]
+            if self._is_thinking:
+                self._saw(text)
+            else:
+                self._saw_answer(text)
         else:
             text, meter = "".join(texts), self._meter
-            if not text or self._answer_meter or (meter and not meter.took_whole(texts, len(text))):
+            if not text or self._answer_meter or (meter and len(text) > meter.room):
                 return 0  # the answer may have to be cut between two of them
+            if meter:
+                meter.take(texts)
             self.text_size += len(text)
             if self.texts is not None:
                 self.texts.setdefault(self._channel, []).append(text)

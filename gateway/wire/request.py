@@ -7,9 +7,12 @@ request stays whole for observe mode and for planning again.
 import contextlib
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Final, Self
+
+from mypy_extensions import mypyc_attr
 
 from gateway.errors import GatewayError, bad_field
+from gateway.native import paced
 from gateway.policy.profiles import Api, Profile
 from gateway.wire.envelopes import openai_envelope
 from gateway.wire.jsoncodec import Json, encode
@@ -19,20 +22,19 @@ from gateway.wire.tokens import BYTES_PER_TOKEN
 
 # Every field that some server reads as the output limit. llama.cpp lets `n_predict` override the
 # standard ones on all of its routes, so a cap has to know them all.
-LIMIT_FIELDS = (
+LIMIT_FIELDS: Final = (
     "max_tokens",
     "max_completion_tokens",
     "max_output_tokens",
     "max_new_tokens",
     "n_predict",
 )
-_UNLIMITED = -1
-_NO_LIMIT = frozenset((None, _UNLIMITED))
-_POLICED_FIELDS = frozenset(
+_UNLIMITED: Final = -1
+_POLICED_FIELDS: Final = frozenset(
     """model messages input prompt system instructions stream reasoning reasoning_effort thinking
     role content text output""".split()
 ).union(LIMIT_FIELDS)
-_TYPE_NAMES = {str: "a string", bool: "true or false", list: "an array", dict: "an object"}
+_TYPE_NAMES: Final = {str: "a string", bool: "true or false", list: "an array", dict: "an object"}
 
 
 def expect(value: Any, param: str, *kinds: type) -> None:
@@ -43,7 +45,8 @@ def expect(value: Any, param: str, *kinds: type) -> None:
 
 def expect_objects(value: Any, param: str) -> None:
     expect(value, param, list)
-    for index, entry in enumerate(value or ()):
+    entries: list[Any] = value or []
+    for index, entry in enumerate(paced(entries)):
         if type(entry) is not dict:
             raise bad_field(f"{param}[{index}]", "must be an object")
         _check_spelling(entry)
@@ -51,8 +54,6 @@ def expect_objects(value: Any, param: str) -> None:
 
 def _check_spelling(fields: Json) -> None:
     """Servers written in Go read `Content` as `content`, which would slip past the policy."""
-    if _POLICED_FIELDS.issuperset(fields):
-        return
     for name in fields:
         if name not in _POLICED_FIELDS and name.casefold() in _POLICED_FIELDS:
             raise bad_field(name, f"must be written as '{name.casefold()}'")
@@ -75,21 +76,23 @@ def reading(field: str) -> Iterator[None]:
         raise bad_field(field, "holds a value of the wrong type") from None
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Request:
     """A JSON body on its way to a model."""
 
     api: ClassVar[Api]
     path: ClassVar[str]  # below the API's base URL
-    envelope = staticmethod(openai_envelope)
     left_out: Sequence[str] = ()  # the client's fields that a translation did without
 
     def __init__(self, body: Json) -> None:
         self.body = body
 
+    @staticmethod
+    def envelope(error: GatewayError) -> Json:
+        return openai_envelope(error)
+
     def copy(self) -> Self:
-        twin = object.__new__(type(self))
-        twin.__dict__.update(self.__dict__, body=dict(self.body))
-        return twin
+        return type(self)(self.body.copy())
 
     @property
     def model(self) -> str | None:
@@ -123,9 +126,10 @@ class Request:
 
     def outgoing(self, profile: Profile, *, stream: bool) -> Json:
         """The body as the backend gets it, but for the model's name."""
-        return dict(self.body)
+        return self.body.copy()
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Generation(Request):
     """A request whose answer is produced token by token.
 
@@ -152,22 +156,25 @@ class Generation(Request):
                 expect_whole_number(self.body[name], name, _UNLIMITED)
 
     def output_limit(self) -> int | None:
-        limits: set[Any] = set(map(self.body.get, LIMIT_FIELDS)) - _NO_LIMIT
-        return int(min(limits)) if limits else None
+        lowest = None
+        for name in LIMIT_FIELDS:
+            limit: Any = self.body.get(name)
+            if limit is not None and limit != _UNLIMITED and (lowest is None or limit < lowest):
+                lowest = int(limit)
+        return lowest
 
     def set_output_limit(self, tokens: int | None, profile: Profile) -> None:
         """Leave one limit field, the one that this backend honours; with None, leave none."""
         honoured = self._limit_fields(profile)
-        field = next(filter(self.body.__contains__, honoured), honoured[0])
-        for name in self.body.keys() & LIMIT_FIELDS:
-            if name != field or tokens is None:
+        field = next((name for name in honoured if name in self.body), honoured[0])
+        for name in LIMIT_FIELDS:
+            if name in self.body and (name != field or tokens is None):
                 del self.body[name]
         if tokens is not None:
             self.body[field] = tokens
             floor = self.body.get("min_tokens")
-            if (
-                isinstance(floor, int | float) and floor > tokens
-            ):  # vLLM refuses a floor above the limit
+            # vLLM refuses a floor above the limit.
+            if floor is not None and isinstance(floor, int | float) and floor > tokens:
                 self.body["min_tokens"] = tokens
 
     def should_stream(self, profile: Profile) -> bool:
@@ -178,7 +185,7 @@ class Generation(Request):
         return True
 
     def outgoing(self, profile: Profile, *, stream: bool) -> Json:
-        body = dict(self.body)
+        body = self.body.copy()
         if stream:
             body["stream"] = True
         elif self.wants_stream:

@@ -1,15 +1,17 @@
 """Server-sent events: framing only. Works on bytes, so a read may end anywhere."""
 
+from typing import Final
+
 from gateway.errors import GatewayError
 
-KEEP_ALIVE = b": keep-alive\n\n"
-_BOM = b"\xef\xbb\xbf"
+KEEP_ALIVE: Final = b": keep-alive\n\n"
+_BOM: Final = b"\xef\xbb\xbf"
 
 Event = tuple[bytes, bytes]  # name (empty if it has none) and data
 
 
 def frame(data: bytes, name: bytes = b"") -> bytes:
-    if b"\n" in data:
+    if 10 in data:  # LF
         data = data.replace(b"\n", b"\ndata: ")
     return b"event: %b\ndata: %b\n\n" % (name, data) if name else b"data: %b\n\n" % data
 
@@ -30,7 +32,7 @@ class EventParser:
 
     def feed(self, data: bytes) -> list[Event]:
         """Return the events that `data` completes. Call `check_size` once they are handled."""
-        if self._after_cr or b"\r" in data:
+        if self._after_cr or 13 in data:  # CR
             data = self._with_line_feeds(data)
         unfinished = self._unfinished
         if unfinished:
@@ -40,8 +42,9 @@ class EventParser:
                 return []
             data = bytes(unfinished) + data
             unfinished.clear()
-        *blocks, rest = data.split(b"\n\n")
-        unfinished += rest
+        blocks = data.split(b"\n\n")
+        if rest := blocks.pop():
+            unfinished += rest
         if self._at_start and blocks:
             self._at_start = False
             blocks[0] = blocks[0].removeprefix(_BOM)
@@ -50,7 +53,8 @@ class EventParser:
             if len(block) > self._max_event_size:
                 self.has_overflowed = True
                 break
-            if block.startswith(b"data: {") and 10 not in block:  # 10 is LF: a single line
+            # 10 is LF, so this is a single line.
+            if (block.startswith(b"data: {") and 10 not in block) or block == b"data: [DONE]":
                 events.append((b"", block[6:]))
             elif event := _parse_fields(block):
                 events.append(event)

@@ -4,22 +4,24 @@ The gateway cannot tell whether a backend reads one, so it does not take it for 
 and does not remove it. It only sees to it that none allows more than the cap does.
 """
 
+from typing import Final
+
 from gateway.wire.jsoncodec import Json
 from gateway.wire.request import LIMIT_FIELDS
 
-_NAMES = frozenset(
+_NAMES: Final = frozenset(
     {*LIMIT_FIELDS, "num_predict", "max_length", "max_tokens_to_sample", "maxOutputTokens"}
 )
 # Objects of options, as the servers' native APIs have them and proxies merge them into the call.
-_HOLDERS = frozenset(
+_HOLDERS: Final = frozenset(
     """extra_body options parameters sampling_params generation_config generationConfig""".split()
 )
-_WATCHED = _NAMES | _HOLDERS
+_WATCHED: Final = _NAMES | _HOLDERS
 
 
 def with_stray_limits_lowered(body: Json, limit: int) -> Json:
     lowered = body
-    for name in _WATCHED.intersection(body):
+    for name in [name for name in body if name in _WATCHED]:
         value = body[name]
         if name in _HOLDERS:
             value = with_stray_limits_lowered(value, limit) if isinstance(value, dict) else value

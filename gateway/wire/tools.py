@@ -1,25 +1,26 @@
 """Who runs a tool: the client, or the provider. A kind that is not listed is the provider's."""
 
 import re
+from typing import Final
 
 from gateway.wire.jsoncodec import Json
 from gateway.wire.paths import get_path, objects_in
 
 # The Responses items that hold a call, or its result.
-FUNCTION_CALLS = (
+FUNCTION_CALLS: Final = (
     "function_call",
     "function_call_output",
     "custom_tool_call",
     "custom_tool_call_output",
 )
-BUILT_IN_CALLS = tuple(
+BUILT_IN_CALLS: Final = tuple(
     f"{tool}_call{end}"
     for tool in ("apply_patch", "local_shell", "shell", "computer")
     for end in ("", "_output")
 )
 # Tools whose schema the provider defines, and whose calls come back to the client.
-_OPENAI_CLIENT_TOOLS = ("apply_patch", "local_shell", "computer", "computer_use_preview")
-_ANTHROPIC_CLIENT_TOOL = re.compile(
+_OPENAI_CLIENT_TOOLS: Final = ("apply_patch", "local_shell", "computer", "computer_use_preview")
+_ANTHROPIC_CLIENT_TOOL: Final = re.compile(
     r"(?:bash|text_editor|memory|wait|computer|computer_toolset|browser_toolset)_\d{8}"
 )
 

@@ -14,7 +14,7 @@ A new translation is a folder like `chat_to_messages` and one row of `TRANSLATIO
 
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Final
 
 from gateway.errors import GatewayError
 from gateway.policy.profiles import Api, Profile
@@ -29,7 +29,7 @@ from gateway.wire.responses_to_messages import ResponsesAsMessages
 from gateway.wire.unknown import has_unknown_inside
 from gateway.wire.via_chat.traces import remove_traces
 
-ANTHROPIC_VERSION = "2023-06-01"
+ANTHROPIC_VERSION: Final = "2023-06-01"
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +45,7 @@ def _is_all_known(request: Conversation) -> bool:
 
 
 # By the client's API and the backend's. Of two rows that a backend could use, the first wins.
-TRANSLATIONS: Mapping[tuple[Api, Api], Translation] = {
+TRANSLATIONS: Final[Mapping[tuple[Api, Api], Translation]] = {
     ("chat", "messages"): Translation(
         chat_to_messages.TranslatedRequest, chat_to_messages.understands
     ),
@@ -54,7 +54,7 @@ TRANSLATIONS: Mapping[tuple[Api, Api], Translation] = {
     ("messages", "chat"): Translation(messages_to_chat.translate, _is_all_known),
 }
 # An API's other routes, such as the one that counts tokens, have no counterpart in another.
-_TRANSLATED_PATHS = ("/chat/completions", "/responses", "/messages")
+_TRANSLATED_PATHS: Final = ("/chat/completions", "/responses", "/messages")
 
 
 def serves(profile: Profile, request: Request) -> bool:

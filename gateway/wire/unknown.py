@@ -4,8 +4,9 @@ Providers add kinds and fields every month, so these are lists of the known. A f
 says nothing, and SDKs send many such when a reply is given back to them.
 """
 
-from typing import Any
+from typing import Any, Final
 
+from gateway.native import paced
 from gateway.wire import reasoning
 from gateway.wire.content import IMAGE_PARTS, PLAIN_PARTS, is_bare_message
 from gateway.wire.conversation import CACHE_MARKERS, Conversation
@@ -20,22 +21,22 @@ def _names(text: str) -> frozenset[str]:
 
 
 # From `reasoning` on, these are what SDKs, compatible servers and proxies add to a reply.
-_ITEM_FIELDS = _names(
+_ITEM_FIELDS: Final = _names(
     """type role content name id status phase refusal annotations audio tool_calls tool_call_id
     function_call call_id arguments input output namespace caller tools
     reasoning reasoning_content reasoning_details thinking_blocks extra_content parsed
     parsed_arguments provider_specific_fields"""
 )
-_PART_FIELDS = _names(
+_PART_FIELDS: Final = _names(
     """type text refusal annotations citations logprobs parsed parsed_output image_url file_id
     detail source id name input caller tool_use_id content is_error"""
 )
-_CALL_FIELDS = _names("type id index function custom extra_content provider_specific_fields")
-_FUNCTION_FIELDS = _names(
+_CALL_FIELDS: Final = _names("type id index function custom extra_content provider_specific_fields")
+_FUNCTION_FIELDS: Final = _names(
     """type function custom name description parameters input_schema strict format
     eager_input_streaming"""
 )
-_OPTION_FIELDS = {
+_OPTION_FIELDS: Final = {
     **{name: frozenset(options) for name, options in reasoning.OPTIONS.items()},
     "output_config": _names("effort format"),
     "text": _names("format verbosity"),
@@ -46,15 +47,15 @@ _OPTION_FIELDS = {
     "stream_options": _names("include_usage include_obfuscation continuous_usage_stats"),
 }
 
-_COMMONEST_FIELDS = frozenset("model messages stream temperature top_p max_tokens".split())
-_PLAIN_ITEMS = (None, "message", "additional_tools", *FUNCTION_CALLS)
+_COMMONEST_FIELDS: Final = frozenset("model messages stream temperature top_p max_tokens".split())
+_PLAIN_ITEMS: Final = (None, "message", "additional_tools", *FUNCTION_CALLS)
 # These matter only to their own turn, unlike a compaction or tools that were loaded.
-_SELF_CONTAINED_ITEMS = (
+_SELF_CONTAINED_ITEMS: Final = (
     *BUILT_IN_CALLS,
     *"""reasoning web_search_call file_search_call code_interpreter_call image_generation_call
     mcp_call mcp_approval_request mcp_approval_response""".split(),
 )
-_SELF_CONTAINED_PARTS = tuple(
+_SELF_CONTAINED_PARTS: Final = tuple(
     """thinking redacted_thinking document search_result file input_file input_audio audio_url
     video_url server_tool_use web_search_tool_result web_fetch_tool_result mcp_tool_use
     mcp_tool_result code_execution_tool_result bash_code_execution_tool_result
@@ -64,7 +65,8 @@ _SELF_CONTAINED_PARTS = tuple(
 
 def is_bare(request: Conversation) -> bool:
     """Whether it is plain text with the commonest settings, which any model understands."""
-    return _COMMONEST_FIELDS.issuperset(request.body) and all(map(is_bare_message, request.items))
+    is_common = all(name in _COMMONEST_FIELDS for name in request.body)
+    return is_common and all(is_bare_message(item) for item in paced(request.items))
 
 
 def is_understood(item: Json) -> bool:
@@ -95,19 +97,19 @@ def has_unknown_inside(request: Conversation) -> bool:
     return not (
         all(_has_only(body[name], _OPTION_FIELDS[name]) for name in _OPTION_FIELDS.keys() & body)
         and get_path(body, "thinking.type") in reasoning.THINKING_TYPES
-        and all(_has_only(tool, _FUNCTION_FIELDS) for tool in functions)
-        and all(_has_only(tool.get("function"), _FUNCTION_FIELDS) for tool in functions)
+        and all(_has_only(tool, _FUNCTION_FIELDS) for tool in paced(functions))
+        and all(_has_only(tool.get("function"), _FUNCTION_FIELDS) for tool in paced(functions))
         and _knows_parts(body.get("system"))
-        and all(map(is_understood, request.items))
+        and all(map(is_understood, paced(request.items)))
     )
 
 
 def _knows_parts(content: Any) -> bool:
     return all(
         _has_only(part, _PART_FIELDS) and _knows_parts(part.get("content"))
-        if part.get("type") in (*PLAIN_PARTS, *IMAGE_PARTS)
+        if part.get("type") in PLAIN_PARTS + IMAGE_PARTS
         else part.get("type") in _SELF_CONTAINED_PARTS
-        for part in objects_in(content)
+        for part in paced(objects_in(content))
     )
 
 

@@ -1,12 +1,12 @@
 """Token counts as the backend reported them. None means unknown, never zero."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Final
 
 from gateway.wire.jsoncodec import Json
 from gateway.wire.paths import get_path
 
-_USUAL_CACHED_FIELD = "usage.prompt_tokens_details.cached_tokens"
+_USUAL_CACHED_FIELD: Final = "usage.prompt_tokens_details.cached_tokens"
 
 
 @dataclass(slots=True)
@@ -58,7 +58,7 @@ def with_reasoning_counted(usage: Json) -> Json:
     }
 
 
-def responses_usage(usage: Json) -> Usage:
+def responses_usage(usage: Any) -> Usage:
     return Usage(
         input=count_at(usage, "input_tokens"),
         cached=count_at(usage, "input_tokens_details.cached_tokens"),

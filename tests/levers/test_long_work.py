@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gateway.levers.prefix.splitter import Splitter
+from gateway.levers.prefix.templates import Templates
 from gateway.levers.trim import lever as trim
-from gateway.proxy.planner import Planner
+from gateway.levers.trim.lever import TrimLever
 from tests.support.gateway import REQUESTS, eventually, levers
 from tests.support.policies import assistant, user
 
@@ -68,12 +68,12 @@ def test_a_request_of_many_messages_is_planned_alike_in_a_thread(serve, backend,
         monkeypatch.setattr(owner, name, noted)
 
     threads = {}
-    noting(Planner, "plan")
-    noting(Splitter, "fit")  # its templates belong to the loop
+    noting(TrimLever, "apply")
+    noting(Templates, "learn")  # they belong to the loop
     gateway = serve("trim: {max_input_tokens: 2000}, prefix: {move_volatile: true}")
     system = {"role": "system", "content": "Be brief."}
     messages = [system, *[user("Why?"), assistant("Because.")] * 3000, user("Last")]
     assert int(levers(gateway.chat(messages=messages))["trim"]) > 5000
-    assert threads["plan"].name.startswith("reading")
-    assert threads["fit"] is gateway._thread
+    assert threads["apply"].name.startswith("reading")
+    assert threads["learn"] is gateway._thread
     assert (backend.last["messages"][0], backend.last["messages"][-1]) == (system, user("Last"))

@@ -1,7 +1,5 @@
 """Knowing that a model reasons: from its family, or else from its replies."""
 
-from types import SimpleNamespace
-
 import pytest
 
 from gateway.wire.usage import Usage
@@ -74,8 +72,10 @@ def test_what_one_gateway_learns_reaches_another_and_the_answer_is_still_capped(
 
 
 def taught(planning, **fields):
-    reply = SimpleNamespace(has_reasoning=False, usage=Usage(reasoning=50))
-    planning.planner.reasoners.learn(planning.plan(**fields), reply)
+    plan = planning.plan(**fields)
+    reply = plan.request.reply(plan.profile, reassemble=False, limit=None)
+    reply.usage = Usage(reasoning=50)
+    planning.planner.reasoners.learn(plan, reply)
     return planning
 
 

@@ -9,7 +9,6 @@ import pytest
 
 from gateway.lab.simulated_model import Behaviour
 from gateway.lab.simulator import Simulator
-from gateway.levers.prefix.diagnosis import CacheDiagnosis
 from tests.support import events
 from tests.support.backend import Reply
 from tests.support.events import ROLE, delta, ending
@@ -192,6 +191,6 @@ def test_a_stream_in_flight_at_shutdown_ends_in_an_error_and_is_recorded(serve, 
 
 
 def test_a_fault_in_bookkeeping_is_logged_and_costs_no_answer(serve, monkeypatch, caplog):
-    monkeypatch.setattr(CacheDiagnosis, "judge", lambda *_: 1 / 0)
+    monkeypatch.setattr("gateway.wire.fingerprint.xxh3_64", lambda **_: 1 / 0)
     assert serve().chat(stream=True).text.endswith("data: [DONE]\n\n")
     assert "ZeroDivisionError" in caplog.text

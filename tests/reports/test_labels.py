@@ -9,7 +9,8 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 
-from gateway.records.rollup import MAX_LABELS, Rollup, rollup_of
+from gateway.records.rollup import MAX_LABELS, Rollup
+from gateway.records.summing import rollup_of
 from gateway.reports.spreadsheet import as_csv
 from gateway.reports.summary import build_report
 from gateway.reports.terminal import print_report

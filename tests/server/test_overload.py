@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import resource
+import socket
 import sys
 import threading
 import time
@@ -11,8 +12,6 @@ from collections import Counter
 
 import pytest
 
-from gateway.http import paced_protocol
-from gateway.http.overload import Overload
 from gateway.observers import Observer
 from tests.support.events import ROLE, delta, ending, streamed_text
 from tests.support.gateway import REQUESTS, eventually, stages
@@ -81,7 +80,7 @@ def test_the_wait_before_a_request_is_read_counts_in_its_ttft_and_deadline(serve
 
 
 def test_where_the_system_does_not_tell_the_wait_is_marked_as_estimated(serve, monkeypatch):
-    monkeypatch.setattr(paced_protocol, "unread_for", lambda _: None)
+    monkeypatch.setattr(socket, "TCP_INFO", -1, raising=False)
     gateway = serve(observers=[staller := Staller()])
     with staller.stalling(gateway):
         waiting = send(gateway)
@@ -102,11 +101,11 @@ def test_a_burst_after_a_stall_is_all_served_and_the_advice_names_the_wait(serve
     assert "backlog" in [advice["stage"] for advice in gateway.report()["a"]["advice"]]
 
 
-def test_an_overload_refuses_the_flood_and_batch_work_and_nothing_else(serve, backend, monkeypatch):
-    monkeypatch.setattr(Overload, "is_on", lambda *_: True)
+def test_an_overload_refuses_the_flood_and_batch_work_and_nothing_else(serve, backend):
     backend.will_stream(ROLE, delta(content="on"), go := threading.Event(), *ending())
     settings = {"cors_origins": ["https://app.test"]}
     gateway = serve(extra=TEAMS, observers=[staller := Staller()], settings=settings)
+    gateway._server.shedding().backlog._overload.refused(time.perf_counter() + 30)
     with gateway.stream() as stream:
         with staller.stalling(gateway):
             flood = [send(gateway) for _ in range(60)]

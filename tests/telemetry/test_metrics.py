@@ -4,9 +4,11 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from prometheus_client import Histogram
 from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.telemetry import metric_files, metrics
+from gateway.telemetry.tally import Tally
 from tests.support.gateway import eventually
 from tests.support.policies import policy_text
 from tests.support.process import gateway_process
@@ -20,6 +22,22 @@ def scrape(gateway):
 def models_of(gateway, team):
     samples = scrape(gateway)["gateway_requests"].samples
     return {sample.labels["model"] for sample in samples if sample.labels["team"] == team}
+
+
+def test_a_tally_gives_what_the_library_would_for_each_value():
+    def histogram():
+        return Histogram("h", "", buckets=[0.1, 1, 10], registry=None)
+
+    each, tallied, tally = histogram(), histogram(), Tally()
+    for value in (50, 0, 0.125, 1, 1, 10, 0.5, 11):
+        each.observe(value)
+        tally.observe("h", None, value)
+    tally.publish((), lambda _: tallied)
+    figures = [
+        [sample[:3] for sample in h.collect()[0].samples if sample.name != "h_created"]
+        for h in (each, tallied)
+    ]
+    assert figures[0] == figures[1]
 
 
 def test_one_teams_model_names_take_no_labels_from_another(serve, monkeypatch):

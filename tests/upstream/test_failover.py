@@ -203,6 +203,11 @@ def test_a_stream_that_stalls_ends_in_an_error(serve, backend, rule, code):
     assert events.payloads(serve(rule).chat(stream=True).text)[-1]["error"]["code"] == code
 
 
+def test_chunks_that_are_relayed_undecoded_break_a_silence(serve, backend):
+    backend.will_stream(ROLE, *[delta(content="x"), 0.03] * 25, *ending())
+    assert streamed_text(serve("idle_timeout: 400ms").chat(stream=True).text) == "x" * 25
+
+
 def test_the_hedge_wins_and_the_loser_is_closed_at_once(serve, backend, twins):
     backend.script.append(STALL)
     backend.will_stream(ROLE, delta(content="x"), backend_is_told := threading.Event(), *ending())

@@ -1,15 +1,11 @@
 """Events that are relayed without being decoded leave a reply just as decoding them would."""
 
-import json
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.policy.profiles import Profile
-from gateway.wire import reply as reply_module
 from gateway.wire.apis import DIALECTS
-from gateway.wire.plain_events import PlainEvents
 from gateway.wire.sse import EventParser
 from tests.support import events
 from tests.support.gateway import REQUESTS
@@ -64,13 +60,19 @@ STREAMS = {
 }
 
 
-def read(shape, pieces, limit, is_checked):
+def reply_for(shape, limit):
     api = shape.partition(",")[0]
     path = "/v1/chat/completions" if api == "chat" else f"/v1/{api}"
-    reply = DIALECTS[path](REQUESTS[path]).reply(Profile(), reassemble=False, limit=limit)
+    return DIALECTS[path](REQUESTS[path]).reply(Profile(), reassemble=False, limit=limit)
+
+
+def read(shape, pieces, limit, is_checked, decodes_all=False):
+    reply = reply_for(shape, limit)
     reply.texts, parser = {} if is_checked else None, EventParser(1 << 20)
     for piece in pieces:
-        if not reply.ended and reply.read_if_plain(piece):
+        if decodes_all:
+            reply.read_events(parser.feed(piece))
+        elif not reply.ended and reply.read_if_plain(piece):
             reply.frames.append(piece)
         else:
             reply.read_bytes(piece, parser)
@@ -85,14 +87,15 @@ def test_it_changes_nothing(shape, texts, together, limit, is_checked):
     frames = STREAMS[shape](texts * 2)
     pieces = [b"".join(frames[at : at + together]) for at in range(0, len(frames), together)]
     quick = read(shape, pieces, limit, is_checked)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(PlainEvents, "note", lambda *_: None)
-        assert quick == read(shape, pieces, limit, is_checked)
+    assert quick == read(shape, pieces, limit, is_checked, decodes_all=True)
 
 
 @pytest.mark.parametrize("shape", [name for name in STREAMS if "share" not in name])
-def test_most_events_are_not_decoded(shape, monkeypatch):
-    decoded = []
-    monkeypatch.setattr(reply_module, "decode", lambda data: decoded.append(1) or json.loads(data))
-    read(shape, STREAMS[shape](["word "] * 100), 5000, False)
-    assert len(decoded) < 15
+def test_most_events_are_not_decoded(shape):
+    reply, parser, decoded = reply_for(shape, 5000), EventParser(1 << 20), 0
+    for frame in STREAMS[shape](["word "] * 100):
+        if not reply.read_if_plain(frame):
+            reply.read_bytes(frame, parser)
+            decoded += 1
+    assert reply.ended
+    assert decoded < 15

@@ -5,6 +5,7 @@ import contextlib
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from typing import Final
 
 from gateway.errors import GatewayError, bad_field
 from gateway.fairness import on_loop
@@ -24,15 +25,15 @@ from gateway.upstream.headers import passed_on
 from gateway.upstream.target import PlannedTarget
 from gateway.wire.request import Generation
 
-BUDGET_HEADER = CATALOG["budget"].header
+BUDGET_HEADER: Final = CATALOG["budget"].header
 
-_MARGIN = 1.2  # a prediction is a median, and half of all requests are slower than that
-_TOKENS_PER_PASSAGE = 200
-_STAGES = ("moderation", "embed", "retrieval", "rerank")
-_SAMPLE_MODEL_EVERY_S = 0.5
-_SAMPLE_RERANK_EVERY_S = 5.0
-_LONGEST_SAMPLE_S = 30.0
-_SHORTEST_CAP = 16
+_MARGIN: Final = 1.2  # a prediction is a median, and half of all requests are slower than that
+_TOKENS_PER_PASSAGE: Final = 200
+_STAGES: Final = ("moderation", "embed", "retrieval", "rerank")
+_SAMPLE_MODEL_EVERY_S: Final = 0.5
+_SAMPLE_RERANK_EVERY_S: Final = 5.0
+_LONGEST_SAMPLE_S: Final = 30.0
+_SHORTEST_CAP: Final = 16
 
 
 class BudgetLever:

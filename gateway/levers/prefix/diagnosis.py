@@ -2,13 +2,13 @@
 
 from array import array
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from gateway.lru import LRU
 from gateway.records.record import Record
 from gateway.wire.fingerprint import Fingerprint
 
-CAUSES = (
+CAUSES: Final = (
     "first_seen",
     "expired",
     "too_short",
@@ -20,12 +20,13 @@ CAUSES = (
     "other_replica",
 )
 # These are worth naming even when much of the prompt was cached, or nobody knows how much.
-_CHANGES = ("tools_changed", "system_changed", "history_rewritten")
-_WARM_SHARE = 0.5
-_FULL_SHARE = 0.9
-_MAX_LINES, _MAX_CHARS = 2000, 1_000_000
-_SYSTEMS_PER_TEAM = 16
-_EDGE = 80
+_CHANGES: Final = ("tools_changed", "system_changed", "history_rewritten")
+_WARM_SHARE: Final = 0.5
+_FULL_SHARE: Final = 0.9
+_MAX_LINES: Final = 2000
+_MAX_CHARS: Final = 1_000_000
+_SYSTEMS_PER_TEAM: Final = 16
+_EDGE: Final = 80
 
 
 class Destination(NamedTuple):

@@ -1,5 +1,7 @@
 """The prefix lever: stable tools first, stable system text next, and what changes after both."""
 
+from typing import Final
+
 from gateway.fairness import on_loop
 from gateway.levers.plan import SKIPPED, Plan
 from gateway.levers.prefix.choice import LEAST_GAIN, aim_of
@@ -15,8 +17,9 @@ from gateway.wire.conversation import Conversation
 from gateway.wire.fingerprint import billing_line
 from gateway.wire.jsoncodec import encode
 
-_LONGEST_SYSTEM_TEXT = 8_000_000  # some two million tokens; copying more would stall other streams
-_SMALL_MINIMUM = 64  # tokens. Below this, any move that is worth making reaches the minimum.
+# Some two million tokens; copying more would stall other streams.
+_LONGEST_SYSTEM_TEXT: Final = 8_000_000
+_SMALL_MINIMUM: Final = 64  # tokens. Below this, any move that is worth making reaches the minimum.
 
 
 class PrefixLever:
@@ -84,7 +87,7 @@ class PrefixLever:
     ) -> Split | None:
         """A `billing` line stays first, and is no part of the template."""
         request, profile = plan.request, plan.model.profile
-        if sum(map(len, texts)) > _LONGEST_SYSTEM_TEXT:
+        if sum(len(text) for text in texts) > _LONGEST_SYSTEM_TEXT:
             plan.decide("volatile", SKIPPED, "the system text is too long to be rearranged")
             return None
         if billing:

@@ -2,26 +2,29 @@
 
 import hashlib
 from functools import lru_cache
-from typing import Any
+from typing import Any, Final
 
 from gateway.levers.plan import Plan
+from gateway.native import paced
 from gateway.policy.levers import Levers
 from gateway.wire.conversation import Conversation
+from gateway.wire.json_pieces import encode_list
 from gateway.wire.jsoncodec import Json, encode
 from gateway.wire.request import Request
 from gateway.wire.tokens import estimate_tokens
 from gateway.wire.tools import is_function
 
-SALT = "cache_salt"  # the field, and its name among a plan's refused edits
+SALT: Final = "cache_salt"  # the field, and its name among a plan's refused edits
 
 # The field, its value, and how many a request may hold. OpenAI keeps its fourth for itself.
-_STYLES: dict[str, tuple[str, Json, int]] = {
+_STYLES: Final[dict[str, tuple[str, Json, int]]] = {
     "anthropic": ("cache_control", {"type": "ephemeral"}, 4),
     "openai": ("prompt_cache_breakpoint", {"mode": "explicit"}, 3),
 }
-_MARKABLE = ("text", "input_text", "image", "document", "tool_use", "tool_result")  # never thinking
-_OURS = "gateway-team-"
-_MOST_CHARS_PER_TOKEN = 8
+# Thinking takes no marker.
+_MARKABLE: Final = ("text", "input_text", "image", "document", "tool_use", "tool_result")
+_OURS: Final = "gateway-team-"
+_MOST_CHARS_PER_TOKEN: Final = 8
 
 
 def place_markers(plan: Plan[Conversation], history_end: int | None) -> int:
@@ -39,7 +42,7 @@ def place_markers(plan: Plan[Conversation], history_end: int | None) -> int:
         # A short-lived marker may not come before a long-lived one.
         marker, history_end = {**marker, "ttl": "1h"}, None
     placed, room = 0, most - len(theirs)
-    texts = [encode(request.tools).decode(), *request.system_texts()]
+    texts = [encode_list(request.tools).decode(), *request.system_texts()]
     if room > 0 and reaches(texts, profile.cache_min_tokens):
         placed += _mark_system(request, {field: marker})
     if room > placed and history_end is not None:
@@ -100,7 +103,7 @@ def reaches(texts: list[str], tokens: int) -> bool:
 
 def _markers_in(value: Any, field: str) -> list[Any]:
     if isinstance(value, list):
-        return [marker for entry in value for marker in _markers_in(entry, field)]
+        return [marker for entry in paced(value) for marker in _markers_in(entry, field)]
     if not isinstance(value, dict):
         return []
     inner = _markers_in([value.get(key) for key in ("content", "output", "tool_calls")], field)

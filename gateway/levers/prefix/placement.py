@@ -3,14 +3,16 @@
 from collections.abc import Sized
 from itertools import filterfalse, pairwise
 from operator import attrgetter
+from typing import Final
 
 from gateway.levers.plan import Plan
 from gateway.levers.prefix.stencil import Note, Split
 from gateway.wire.content import is_text_part
 from gateway.wire.conversation import SYSTEM_ROLES, Conversation
 
-_IS_PER_REQUEST = attrgetter("is_per_request")
-_EARLY, _LATE = "the end of the system text", "a system message after the history"
+_IS_PER_REQUEST: Final = attrgetter("is_per_request")
+_EARLY: Final = "the end of the system text"
+_LATE: Final = "a system message after the history"
 
 
 def roles_of_pieces(request: Conversation) -> list[str] | None:

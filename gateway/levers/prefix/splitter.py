@@ -8,6 +8,9 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from itertools import count, islice
 from time import monotonic
+from typing import Final
+
+from mypy_extensions import mypyc_attr
 
 from gateway.levers.prefix.choice import Aim, choose
 from gateway.levers.prefix.first_sight import FirstSight, matches
@@ -26,16 +29,20 @@ from gateway.lru import LRU
 from gateway.policy.levers import Prefix
 from gateway.wire.fingerprint import digest
 
-_LONGEST_COMPARED = 500_000  # characters. In a longer text, only what is known at sight moves.
+# Characters. In a longer text, only what is known at sight moves.
+_LONGEST_COMPARED: Final = 500_000
 # For all teams, which get equal shares: characters of stencils, and sentences of skeletons.
-_ROOM, _SENTENCES = 32_000_000, 800_000
-_FEWEST_SHARES, _MOST_SHARES = 8, 128
-_CONVERSATIONS = 200_000
-_EDGE = 24  # characters by which a stencil is looked up
-_MOST_TRIED = 12
+_ROOM: Final = 32_000_000
+_SENTENCES: Final = 800_000
+_FEWEST_SHARES: Final = 8
+_MOST_SHARES: Final = 128
+_CONVERSATIONS: Final = 200_000
+_EDGE: Final = 24  # characters by which a stencil is looked up
+_MOST_TRIED: Final = 12
 # Of conversations that began with the same words. A template has about ten forms as it is learned.
-_MOST_FORMS, _MOST_OLD_FORMS = 4, 12
-_OLD_FORMS_KEPT_S = 3600
+_MOST_FORMS: Final = 4
+_MOST_OLD_FORMS: Final = 12
+_OLD_FORMS_KEPT_S: Final = 3600
 
 
 # Plain tuples, since one of each is made for every request.
@@ -57,6 +64,7 @@ class TeamMemory:
     last: tuple[Hashable, int, Stencil] | None = None  # most teams send one template after another
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Splitter:
     def __init__(self, wording: Wording = WORDING) -> None:
         self.teams: dict[str, TeamMemory] = {}

@@ -6,9 +6,7 @@ around the values, in this worker's memory only.
 
 from operator import itemgetter
 from time import monotonic
-from typing import NamedTuple
-
-import msgspec
+from typing import Final, NamedTuple
 
 from gateway.levers.prefix.moves import Blank, Move
 from gateway.levers.prefix.sentences import PIECE_BREAK, PIECE_MARK, line_end, line_start
@@ -26,24 +24,27 @@ class Wording(NamedTuple):
     stem: str  # text that holds this could pass for a label, so then no slot is moved
 
 
-WORDING = Wording("[see note {} below]", "[note {}]\n", "\n[end of note {}]", "note 1]")
+WORDING: Final = Wording("[see note {} below]", "[note {}]\n", "\n[end of note {}]", "note 1]")
 
 
-# Structs, since they are made for every request, and in C.
-class Note(msgspec.Struct, gc=False):
+class Note:
     """Text that was taken out, ready to be sent elsewhere."""
 
-    text: str
-    piece: int  # of the system text, which decides its role
-    is_per_request: bool
-    is_labelled: bool
+    def __init__(self, text: str, piece: int, is_per_request: bool, is_labelled: bool) -> None:
+        self.text = text
+        self.piece = piece  # of the system text, which decides its role
+        self.is_per_request = is_per_request
+        self.is_labelled = is_labelled
 
 
-class Split(msgspec.Struct, gc=False):
-    stable: list[str]  # each piece of the system text
-    notes: list[Note]
-    lines: str  # the numbers of those that moved, for people
-    is_already_last: bool
+class Split:
+    def __init__(
+        self, stable: list[str], notes: list[Note], lines: str, is_already_last: bool
+    ) -> None:
+        self.stable = stable  # each piece of the system text
+        self.notes = notes
+        self.lines = lines  # the numbers of those that moved, for people
+        self.is_already_last = is_already_last
 
 
 class Stencil:

@@ -7,8 +7,10 @@ Only the client's own functions are understood. Any other tool stays as it is, i
 from typing import Any
 
 from gateway.lru import LRU
+from gateway.native import paced
 from gateway.settings import MB
 from gateway.wire.conversation import CACHE_MARKERS
+from gateway.wire.json_pieces import encode_list
 from gateway.wire.jsoncodec import Json, encode
 from gateway.wire.paths import get_path
 from gateway.wire.tools import is_function
@@ -29,11 +31,13 @@ class ToolOrder:
 
     def stable(self, tools: list[Json]) -> tuple[list[Json], bool]:
         """Return the tools in their stable form, and whether that differs from what was sent."""
-        sent = encode(tools)
+        sent = encode_list(tools)
         known = self._known.get(sent)
         if known is None:
-            stable = _sorted_by_name([_stable_function(t) if is_function(t) else t for t in tools])
-            known = (stable, encode(stable) != sent)
+            stable = _sorted_by_name(
+                [_stable_function(t) if is_function(t) else t for t in paced(tools)]
+            )
+            known = (stable, encode_list(stable) != sent)
             self._known.put(sent, known, weight=len(sent) * 8)  # objects outweigh their JSON
         return known
 
@@ -42,7 +46,7 @@ def _sorted_by_name(tools: list[Json]) -> list[Json]:
     """A cache marker ends a prefix, so it keeps its place and no tool crosses it."""
     ordered: list[Json] = []
     run: list[Json] = []
-    for tool in tools:
+    for tool in paced(tools):
         markers = {name: tool[name] for name in CACHE_MARKERS if name in tool}
         moves = markers if is_function(tool) else {}
         run.append({key: value for key, value in tool.items() if key not in moves})

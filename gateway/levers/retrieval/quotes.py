@@ -16,6 +16,7 @@ from gateway.settings import MB
 from gateway.store.base import EntryKind, StoreError
 from gateway.store.buffered import BufferedStore
 from gateway.wire.conversation import Conversation
+from gateway.wire.json_pieces import encode_in_pieces
 from gateway.wire.jsoncodec import encode
 from gateway.wire.request import Request
 from gateway.wire.tokens import estimate_tokens
@@ -91,7 +92,7 @@ def question_keys(request: Conversation, team: str, rule: str) -> list[QuestionK
     chain, keys, questions = hashlib.sha256(encode([team, rule])), [], set(_questions(request))
     for at, item in enumerate(request.items):
         if request.role_of(item) != "system":
-            chain.update(encode(request.text_of_item(item)))
+            chain.update(encode_in_pieces(request.text_of_item(item)))
         if at in questions:
             answer = "".join(map(request.text_of_item, request.items[at + 1 : at + 2]))
             keys.append(QuestionKeys(asked := chain.hexdigest(), answered_key(asked, answer)))

@@ -6,6 +6,8 @@ adds what the request no longer shows: a hard turn that the client has dropped, 
 """
 
 import contextlib
+from functools import lru_cache
+from typing import Final
 
 from gateway.levers.catalog import CATALOG
 from gateway.levers.effort import lower_effort
@@ -21,15 +23,15 @@ from gateway.wire.content import is_bare_message
 from gateway.wire.conversation import Conversation
 from gateway.wire.own_words import own_words
 
-OPT_OUT_HEADER = CATALOG["route"].header
+OPT_OUT_HEADER: Final = CATALOG["route"].header
 
-_TOKENS_PER_PASSAGE = 500
+_TOKENS_PER_PASSAGE: Final = 500
 # These bound the work of one decision.
-_LONGEST_HISTORY = 40  # items
+_LONGEST_HISTORY: Final = 40  # items
 _MOST_LONG_TURNS, _LONG_TURN = 6, 200  # of the user's, and the characters that make one long
-_LONGEST_SEARCH = 4000  # characters of a turn that the operator's patterns read
-_END = 150  # characters
-_REMEMBERED = 10_000
+_LONGEST_SEARCH: Final = 4000  # characters of a turn that the operator's patterns read
+_END: Final = 150  # characters
+_REMEMBERED: Final = 10_000
 
 
 class Router:
@@ -53,7 +55,7 @@ class Router:
         is_simple, reason = self._judge(plan, route, list(asked.values()))
         # The call before this one belongs to the last turn if tools have run since.
         earlier = marks if marks and places[-1] < len(items) - 1 else marks[:-1]
-        if is_simple and any(map(self._went_large.get, earlier)):
+        if is_simple and any(self._went_large.get(mark) for mark in earlier):
             is_simple, reason = False, "the conversation is already on the large tier"
         was_small = bool(earlier and self._went_small.get(earlier[-1]))
         if is_simple and (why_not := send_small(plan, route, was_small=was_small)):
@@ -91,12 +93,12 @@ class Router:
             allow_time()
         score, why = self._judge_turn(plan.team, route, texts[last], last, is_new=True)
         if score < threshold:
-            return False, f"{why} (score {score:.3g}, below {threshold:.3g})"
+            return False, _scored(why, score, threshold)
         for at in range(last):
             earlier = self._judge_turn(plan.team, route, texts[at], at, is_new=False)
             if earlier.score < threshold:
                 return False, f"it follows turn {at + 1}, which was not simple: {earlier.reason}"
-        return True, f"{why} (score {score:.3g}, at least {threshold:.3g})"
+        return True, _scored(why, score, threshold)
 
     def _judge_turn(self, team: str, route: Route, text: str, at: int, is_new: bool) -> Judgement:
         if route.never and (barred := barred_by_pattern(route, text)):
@@ -115,6 +117,12 @@ class Router:
             )
             self._judged.put(key, judgement)
         return judgement
+
+
+@lru_cache(maxsize=1024)
+def _scored(why: str, score: float, threshold: float) -> str:
+    side = "below" if score < threshold else "at least"
+    return f"{why} (score {score:.3g}, {side} {threshold:.3g})"
 
 
 def send_small(plan: Plan[Conversation], route: Route, *, was_small: bool = False) -> str | None:
@@ -156,12 +164,13 @@ def barred_by_pattern(route: Route, text: str) -> str | None:
 
 
 def _asks_to_opt_out(plan: Plan[Conversation]) -> bool:
-    return plan.headers.get(OPT_OUT_HEADER, b"").strip().lower() in (b"off", b"false", b"no")
+    said = plan.headers.get(OPT_OUT_HEADER)
+    return said is not None and said.strip().lower() in (b"off", b"false", b"no")
 
 
 def _asks_for_most_effort(request: Conversation) -> bool:
     body = request.body
-    levels = (*reasoning.levels(body).values(), *reasoning.turn_levels(body))
+    levels = list(reasoning.levels(body).values()) + reasoning.turn_levels(body)
     is_highest = any(level in ("xhigh", "max") for level in levels)
     return is_highest or reasoning.is_pro(body) or reasoning.is_persistent(body)
 

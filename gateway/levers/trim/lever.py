@@ -17,7 +17,8 @@ from gateway.settings import MB
 from gateway.wire import reasoning
 from gateway.wire.content import editable_texts, texts_in, with_texts
 from gateway.wire.conversation import MESSAGE_TYPES, Conversation
-from gateway.wire.jsoncodec import Json, encode
+from gateway.wire.json_pieces import encode_in_pieces, encode_list
+from gateway.wire.jsoncodec import Json
 from gateway.wire.tokens import BYTES_PER_TOKEN, TOKENS_PER_IMAGE, TOKENS_PER_TURN, estimate_tokens
 from gateway.wire.tools import FUNCTION_CALLS
 
@@ -182,7 +183,7 @@ class TrimLever:
         plan.trimmed_tokens = total - left
 
     def _fixed_size(self, request: Conversation) -> int:
-        tools = [encode(offered).decode()] if (offered := request.all_tools) else []
+        tools = [encode_list(offered).decode()] if (offered := request.all_tools) else []
         return sum(
             self.counter.count(t) + TOKENS_PER_TURN for t in (*tools, *request.system_texts())
         )
@@ -193,7 +194,7 @@ def _may_be_too_long(request: Conversation, options: Trim) -> bool:
     limit = options.max_input_tokens or (_LONG_INPUT_TOKENS if options.select else None)
     return (
         limit is not None
-        and len(encode(request.body)) + TOKENS_PER_IMAGE * request.image_count() > limit
+        and len(encode_in_pieces(request.body)) + TOKENS_PER_IMAGE * request.image_count() > limit
     )
 
 

@@ -75,7 +75,7 @@ class Resources:
         body: bytes | Upload | None = None
         streamed = None
         if route.takes == "nothing" or not _has_body(exchange):
-            exchange.client.watch(self._settings, None)
+            exchange.client.watch()
             if route.takes != "nothing":
                 body = await self._checked_json(exchange, route, backend, {}, holders)
         elif route.takes == "json" or is_read_as_json(exchange):
@@ -146,12 +146,12 @@ class Resources:
 
         def on_end() -> None:
             transfer.uploaded()
-            exchange.client.watch(self._settings, None)
+            exchange.client.watch()
 
         if isinstance(body, Upload):
             streamed.on_end = on_end
         else:
-            exchange.client.watch(self._settings, None)
+            exchange.client.watch()
 
     # The reply
 

@@ -16,7 +16,8 @@ import redis.retry
 from redis import exceptions
 
 from gateway.records.record import Record, decode_record
-from gateway.records.rollup import Group, Rollup, rollups_by_period
+from gateway.records.rollup import Group, Rollup
+from gateway.records.summing import rollups_by_period
 from gateway.store.base import EntryKind, StoreError
 from gateway.store.redis import layout
 from gateway.store.redis.address import FAILURES, RedisAddress

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gateway.records.record import Record, decode_record
-from gateway.records.rollup import Group, Rollup, rollups_by_period
+from gateway.records.rollup import Group, Rollup
+from gateway.records.summing import rollups_by_period
 from gateway.store.base import EntryKind
 from gateway.store.sampling import rarest
 from gateway.store.sqlite.file import connect, migrate, translating_errors

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gateway.wire.jsoncodec import Json
+from gateway.wire.jsoncodec import Json, by_index
 
 # These always arrive in fragments. Any other string that merely repeats is a label, like `format`.
 _TEXT_FIELDS = frozenset(
@@ -87,7 +87,7 @@ class ChatAssembly:
             chars -= len(fragments.pop())
 
     def document(self) -> Json:
-        choices = [self._finished(index) for index in sorted(self._choices)]
+        choices = [self._finished(index) for index in sorted(self._choices, key=by_index)]
         document = {**self._top, "object": self._object_name, "choices": choices}
         document.pop("obfuscation", None)  # padding that only streams carry
         return document
@@ -187,7 +187,7 @@ def _joined(value: Any, key: str = "") -> Any:
     if isinstance(value, _Fragments):
         return "".join(value)
     if isinstance(value, _Calls):
-        return [_without_index(_joined(value[index])) for index in sorted(value)]
+        return [_without_index(_joined(value[index])) for index in sorted(value, key=by_index)]
     if isinstance(value, _Blocks):
         blocks = list(map(_joined, value))
         return blocks if _BLOCK_LISTS.get(key, True) else list(map(_without_index, blocks))

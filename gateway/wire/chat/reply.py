@@ -1,26 +1,34 @@
 """A Chat Completions reply."""
 
-from collections import defaultdict
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Final, Self
+
+from mypy_extensions import mypyc_attr
 
 from gateway.policy.profiles import Profile
 from gateway.wire.chat.assembly import ChatAssembly
 from gateway.wire.chat.tool_calls import ToolCallTracker
 from gateway.wire.chunk_writer import ChunkWriter
 from gateway.wire.cut_off import CallArguments
-from gateway.wire.jsoncodec import Json, encode
+from gateway.wire.jsoncodec import Index, Json, encode
 from gateway.wire.output_text import input_text, words_in
 from gateway.wire.paths import get_path
 from gateway.wire.reply import Reply
 from gateway.wire.sse import frame
 from gateway.wire.usage import chat_usage, with_reasoning_counted
 
-_DONE = frame(b"[DONE]")
-_WHOLE_ENDINGS = ("stop", "tool_calls", "function_call")
-_REPEATS_AND_SOURCES = ("thinking_blocks", "annotations", "citations", "context", "executed_tools")
-_IDENTITY_FIELDS = ("id", "object", "created", "model")
+_DONE: Final = frame(b"[DONE]")
+_WHOLE_ENDINGS: Final = ("stop", "tool_calls", "function_call")
+_REPEATS_AND_SOURCES: Final = (
+    "thinking_blocks",
+    "annotations",
+    "citations",
+    "context",
+    "executed_tools",
+)
+_IDENTITY_FIELDS: Final = ("id", "object", "created", "model")
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class ChatReply(Reply):
     _object: ClassVar[str] = "chat.completion"
 
@@ -36,9 +44,9 @@ class ChatReply(Reply):
         super().__init__(profile, reassemble=reassemble, limit=limit, choices=choices)
         self._wants_usage = wants_usage
         self._assembly = ChatAssembly(self._object) if reassemble else None
-        self._finished: dict[int, bool] = {}
-        self._tool_calls: dict[int, ToolCallTracker] = {}
-        self._arguments: dict[int, CallArguments] = defaultdict(CallArguments)
+        self._finished: dict[Index, bool] = {}
+        self._tool_calls: dict[Index, ToolCallTracker] = {}
+        self._arguments: dict[Index, CallArguments] = {}
         self._doubtful_ending: Json | None = None  # a choice in the chunk that is held
         self._held: tuple[Json, bytes | None] = ({}, None)
         self._latest: Json = {}
@@ -105,8 +113,11 @@ class ChatReply(Reply):
             self._channel = (self._channel, value[0]["index"])
             self._plain.note(framed, b'"arguments"', self._channel)
 
-    def _keep_unread(self, place: tuple[int, int], text: str, events: int) -> None:
-        self._arguments[place[0]].add(place[1], text)
+    def _keep_unread(self, place: tuple[Index, Index], text: str, events: int) -> None:
+        self._arguments_of(place[0]).add(place[1], text)
+
+    def _arguments_of(self, index: Index) -> CallArguments:
+        return self._arguments.get(index) or self._arguments.setdefault(index, CallArguments())
 
     def _relay(self, event: Json, data: bytes | None) -> None:
         if self.writer:
@@ -125,16 +136,16 @@ class ChatReply(Reply):
             self._show(self._channel, choice.get("message"))
             return False
         if content := delta.get("content"):
-            if type(content) is str:
-                self._saw_answer(content)
-            else:
+            if isinstance(content, list):
                 self._read_parts(content)
+            else:
+                self._saw_answer(content)
             if len(delta) == 1:
                 return False
         repaired, has_text = False, bool(content)
         for field in self.profile.reasoning_fields:
             if thought := delta.get(field):
-                self._saw_reasoning(thought if type(thought) is str else words_in(thought))
+                self._saw_reasoning(thought)
                 has_text = True
                 break  # some servers send the same text under two names
         else:
@@ -148,7 +159,7 @@ class ChatReply(Reply):
                 self._read_call(choice.get("index") or 0, 0, {"function": value})
             elif name in ("refusal", "audio"):
                 self.has_refusal |= name == "refusal"
-                self._saw_answer(words_in(value))
+                self._saw_answer(value)
             elif has_text or name in _REPEATS_AND_SOURCES:
                 self._show(name, value)  # beside text it is a label or a copy, not more tokens
             else:
@@ -156,14 +167,14 @@ class ChatReply(Reply):
                 has_text = True
         return repaired
 
-    def _read_parts(self, parts: list[Json]) -> None:
+    def _read_parts(self, parts: list[Any]) -> None:
         for part in parts:
             if isinstance(part, dict) and part.get("type") in ("thinking", "reasoning"):
-                self._saw_reasoning(words_in(part))
+                self._saw_reasoning(part)
             else:
-                self._saw_answer(words_in(part))
+                self._saw_answer(part)
 
-    def _read_calls(self, index: int, fragments: list[Json]) -> bool:
+    def _read_calls(self, index: Index, fragments: list[Json]) -> bool:
         tracker = self._tool_calls.get(index) or self._tool_calls.setdefault(
             index, ToolCallTracker()
         )
@@ -173,12 +184,12 @@ class ChatReply(Reply):
             self._read_call(index, fragment["index"], fragment)
         return repaired
 
-    def _read_call(self, index: int, call: int, fragment: Json) -> None:
+    def _read_call(self, index: Index, call: Index, fragment: Json) -> None:
         self._channel = (index, call)
         function = fragment.get("function")
         if function and not fragment.get("custom"):
             text = input_text(function.get("arguments"))
-            self._arguments[index].add(call, text)
+            self._arguments_of(index).add(call, text)
         elif custom := fragment.get("custom"):
             text = input_text(custom.get("input"))
         else:
@@ -186,7 +197,7 @@ class ChatReply(Reply):
         self._saw_answer(text)
         self._channel = index
 
-    def _finish_choice(self, index: int, choice: Json) -> bool:
+    def _finish_choice(self, index: Index, choice: Json) -> bool:
         """Note why a choice ended, and return whether the reason had to be corrected."""
         self._finished[index] = True
         given, calls = choice["finish_reason"], self._tool_calls.get(index)
@@ -213,7 +224,9 @@ class ChatReply(Reply):
         event, data = self._held
         if following.get("usage"):
             self._read_usage(dict(following))
-        if self._arguments[choice.get("index") or 0].were_cut(self.usage.output, self.sent_limit):
+        if self._arguments_of(choice.get("index") or 0).were_cut(
+            self.usage.output, self.sent_limit
+        ):
             self.finish_reason = choice["finish_reason"] = "length"
             self.is_edited, data = True, None
         if self._assembly:
@@ -234,7 +247,9 @@ class ChatReply(Reply):
     def _end_of_stream(self, *, announced: bool) -> None:
         if self._doubtful_ending:
             self._settle_ending({})
-        all_finished = sum(self._finished.values()) >= max(self.choices, len(self._finished))
+        all_finished = sum(done for done in self._finished.values()) >= max(
+            self.choices, len(self._finished)
+        )
         if not (all_finished or (announced and self._finished)):
             super()._end_of_stream(announced=announced)
         self._end()
@@ -242,7 +257,7 @@ class ChatReply(Reply):
     def _cut_off(self) -> None:
         if self._doubtful_ending:
             self._settle_ending({})
-        identity = {key: self._latest[key] for key in _IDENTITY_FIELDS if key in self._latest}
+        identity: Json = {key: self._latest[key] for key in _IDENTITY_FIELDS if key in self._latest}
         choices = [self._closing_choice(i) for i, done in self._finished.items() if not done]
         if choices:
             ChatReply._accept(self, {**identity, "choices": choices}, None)
@@ -252,7 +267,7 @@ class ChatReply(Reply):
         self.last_frame = self.writer.end(self.finish_reason, self.usage) if self.writer else _DONE
         self.ended = True
 
-    def _closing_choice(self, index: int) -> Json:
+    def _closing_choice(self, index: Index) -> Json:
         return {"index": index, "delta": {}, "finish_reason": "length"}
 
     def _events_of(self, document: Any) -> list[Json]:

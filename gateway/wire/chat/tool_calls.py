@@ -24,8 +24,8 @@ class ToolCallTracker:
         self.lacked_index |= given is None
         index = self._index_for.get(given)
         if index is None or self._is_another_call(index, given, call_id, name):
-            is_free = given is not None and given not in self._calls
-            index = given if is_free and given is not None else max(self._calls, default=-1) + 1
+            is_free = type(given) is int and given not in self._calls
+            index = fragment["index"] if is_free else max(self._calls, default=-1) + 1
             self._index_for[given] = index
             self._calls[index] = (call_id, name)
             changed = index != given or not fragment.get("type")

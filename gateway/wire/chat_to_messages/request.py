@@ -1,10 +1,11 @@
 """A Chat Completions request as a Messages request."""
 
-from typing import Any
+from typing import Any, Self
 
 from gateway.errors import bad_field
 from gateway.policy.profiles import EFFORTS, Profile
 from gateway.wire import reasoning
+from gateway.wire.chat import choices
 from gateway.wire.chat.request import ChatRequest
 from gateway.wire.chat_to_messages.content import text_block
 from gateway.wire.chat_to_messages.reply import ChatWishes, TranslatedReply
@@ -16,6 +17,7 @@ from gateway.wire.messages.reply import THINKING_BLOCKS
 from gateway.wire.messages.request import MessagesRequest
 from gateway.wire.paths import get_path, with_path
 from gateway.wire.request import reading
+from gateway.wire.translated import copy_of
 
 # The Messages API requires a limit, and every model accepts this one.
 _DEFAULT_ANSWER_TOKENS = 4096
@@ -31,7 +33,7 @@ class TranslatedRequest(MessagesRequest):
             raise bad_field(name, "cannot be used with a model that is served by Anthropic")
         given, allowance = chat.body, Allowance()
         super().__init__(_shared_fields(given))
-        self._wishes = ChatWishes(chat.wants_usage, chat.wants_stream, blank_stops=[])
+        self._wishes = ChatWishes(choices.wants_usage(given), chat.wants_stream, blank_stops=[])
         with reading("messages"):
             self._translate_messages(given["messages"], profile)
         with reading("response_format"):
@@ -47,6 +49,9 @@ class TranslatedRequest(MessagesRequest):
             self._drop_conflicts(profile)
         limit = chat.output_limit()
         self.set_output_limit(limit and min(limit, profile.max_output_tokens or limit), profile)
+
+    def copy(self) -> Self:
+        return copy_of(self)
 
     def outgoing(self, profile: Profile, *, stream: bool) -> Json:
         if self.output_limit() is not None:
@@ -172,7 +177,7 @@ def _impossible_field(chat: ChatRequest) -> str | None:
     body = chat.body
     checks = (get_path(body, f"moderation.policy.{side}.mode") for side in ("input", "output"))
     asked = {
-        "n": chat.choice_count() > 1,
+        "n": choices.count(chat.body) > 1,
         "logprobs": body.get("logprobs"),
         "audio": body.get("audio"),
         "modalities": body.get("modalities") not in (None, [], ["text"]),

@@ -2,6 +2,7 @@
 
 from gateway.wire.cut_off import json_so_far
 from gateway.wire.jsoncodec import Json, decode, encode
+from gateway.wire.output_text import input_text
 from gateway.wire.paths import get_path
 
 # The fields of a block that are streamed, and the delta that carries each.
@@ -61,7 +62,7 @@ class MessageAssembly:
     def _add_delta(self, index: int, delta: Json) -> None:
         block, kind = self._blocks[index], delta.get("type")
         if field := _JOINED.get(kind):
-            self._fragments[index].setdefault(field, []).append(delta[field])
+            self._fragments[index].setdefault(field, []).append(input_text(delta[field]))
         elif kind == "citations_delta":
             block["citations"] = block.get("citations") or []
             block["citations"].append(delta["citation"])

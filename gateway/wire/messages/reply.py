@@ -1,20 +1,20 @@
 """A Messages reply."""
 
-from typing import Any
+from typing import Any, Final
 
 from gateway.policy.profiles import Profile
 from gateway.wire.cut_off import CallArguments
-from gateway.wire.jsoncodec import Json, encode
+from gateway.wire.jsoncodec import Index, Json, encode
 from gateway.wire.messages.events import MessageAssembly, events_of, latest_known
 from gateway.wire.output_text import input_text
 from gateway.wire.reply import Reply
 from gateway.wire.sse import frame
 from gateway.wire.usage import Usage, messages_usage
 
-THINKING_BLOCKS = ("thinking", "redacted_thinking")
+THINKING_BLOCKS: Final = ("thinking", "redacted_thinking")
 # The stall timers of agents count events, and a comment is none.
-PING = frame(b'{"type": "ping"}', b"ping")
-_TEXT_FIELDS: dict[object, str] = {
+PING: Final = frame(b'{"type": "ping"}', b"ping")
+_TEXT_FIELDS: Final[dict[object, str]] = {
     "text_delta": "text",
     "thinking_delta": "thinking",
     "input_json_delta": "partial_json",
@@ -26,7 +26,7 @@ class MessagesReply(Reply):
         super().__init__(profile, reassemble=reassemble, limit=limit)
         self._assembly = MessageAssembly() if reassemble else None
         self._reported: Json = {}
-        self._open_blocks: dict[int, str] = {}  # their types, by index
+        self._open_blocks: dict[Index, object] = {}  # their types, by index
         self._arguments = CallArguments()
 
     def document(self) -> Json:
@@ -75,19 +75,19 @@ class MessagesReply(Reply):
             if data and kind == "content_block_delta" and not self._assembly:
                 self._note_if_plain(event["index"], event["delta"])
 
-    def _note_if_plain(self, index: int, delta: Json) -> None:
+    def _note_if_plain(self, index: Index, delta: Json) -> None:
         if len(delta) == 2 and (name := _TEXT_FIELDS.get(delta.get("type"))) and delta.get(name):
             is_call = name == "partial_json" and self._open_blocks.get(index) == "tool_use"
             self._plain.note(self.frames[-1], b'"%b"' % name.encode(), index if is_call else None)
 
-    def _keep_unread(self, place: int, text: str, events: int) -> None:
+    def _keep_unread(self, place: Index, text: str, events: int) -> None:
         self._arguments.add(place, text)
 
     def _ping(self) -> None:
         if PING not in self.frames[-1:]:  # of those that wait to be sent, one says as much as many
             self.frames.append(PING)
 
-    def _read_block(self, index: int, block: Json) -> None:
+    def _read_block(self, index: Index, block: Json) -> None:
         """A block opens empty as a rule, but some servers send it whole."""
         kind = block["type"]
         if kind in THINKING_BLOCKS:  # its text may be hidden, but it has begun
@@ -100,17 +100,17 @@ class MessagesReply(Reply):
             # What a provider's tool returned, or a citation quotes, is not the model's writing.
             self._show("quoted", {key: value for key, value in block.items() if key != "text"})
 
-    def _read_delta(self, index: int, delta: Json) -> None:
+    def _read_delta(self, index: Index, delta: Json) -> None:
         if thought := delta.get("thinking"):
             self._saw_reasoning(thought)
         elif arguments := delta.get("partial_json"):
-            self._read_input(index, arguments)
+            self._read_input(index, input_text(arguments))
         elif delta.get("type") in ("citations_delta", "compaction_delta"):
             self._show("quoted", delta)
         else:
             self._saw_unknown(delta)
 
-    def _read_input(self, index: int, text: str) -> None:
+    def _read_input(self, index: Index, text: str) -> None:
         self._saw_answer(text)
         if self._open_blocks.get(index) == "tool_use":
             self._arguments.add(index, text)
@@ -123,11 +123,11 @@ class MessagesReply(Reply):
         ) and self._arguments.were_cut(self.usage.output, self.sent_limit)
         if was_cut:
             ending["stop_reason"], self.is_edited = "max_tokens", True
-        reason = ending.get("stop_reason") or self.finish_reason
-        self.finish_reason = "length" if reason == "max_tokens" else reason
+        if reason := ending.get("stop_reason"):
+            self.finish_reason = "length" if reason == "max_tokens" else str(reason)
         return was_cut
 
-    def _note_usage(self, usage: Json | None) -> None:
+    def _note_usage(self, usage: Any) -> None:
         self._reported = latest_known(self._reported, usage)
         self.usage = messages_usage(self._reported)
 

@@ -1,5 +1,9 @@
 """A Messages request."""
 
+from typing import Final
+
+from mypy_extensions import mypyc_attr
+
 from gateway.errors import GatewayError
 from gateway.policy.profiles import Profile
 from gateway.wire.conversation import MESSAGE_TYPES, Conversation, Need, Role, validate_content
@@ -12,19 +16,23 @@ from gateway.wire.reply import Reply
 from gateway.wire.request import Request, expect_objects
 from gateway.wire.sse import frame
 
-_FIELDS = """
+_FIELDS: Final = """
     model messages max_tokens cache_control container inference_geo metadata output_config
     service_tier speed stop_sequences
     stream system temperature thinking tool_choice tools top_k top_p
 """
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class MessagesRequest(Conversation):
     api = "messages"
     path = "/messages"
     system_field = "system"
     standard_fields = frozenset(_FIELDS.split())
-    envelope = staticmethod(anthropic_envelope)
+
+    @staticmethod
+    def envelope(error: GatewayError) -> Json:
+        return anthropic_envelope(error)
 
     @property
     def all_tools(self) -> list[Json]:
@@ -103,7 +111,10 @@ class MessagesRequest(Conversation):
 class CountTokensRequest(Request):
     api = "messages"
     path = "/messages/count_tokens"
-    envelope = staticmethod(anthropic_envelope)
+
+    @staticmethod
+    def envelope(error: GatewayError) -> Json:
+        return anthropic_envelope(error)
 
     def validate(self) -> None:
         super().validate()

@@ -1,13 +1,13 @@
 """A Responses reply."""
 
-from typing import Any
+from typing import Any, Final
 
 from gateway.errors import GatewayError
 from gateway.policy.profiles import Profile
 from gateway.wire.content import text_of
 from gateway.wire.cut_off import CallArguments, is_whole_json
 from gateway.wire.envelopes import backend_error, openai_envelope
-from gateway.wire.jsoncodec import Json, encode
+from gateway.wire.jsoncodec import Index, Json, encode
 from gateway.wire.output_text import input_text, words_in
 from gateway.wire.paths import get_path
 from gateway.wire.reply import Reply
@@ -24,8 +24,8 @@ from gateway.wire.sse import frame
 from gateway.wire.usage import responses_usage
 
 # What an item holds that spends no output tokens: a tool's findings, or a summary of reasoning.
-_NOT_WRITTEN = ("output", "outputs", "result", "results", "tools", "error", "summary")
-_PLAIN_DELTAS = frozenset(
+_NOT_WRITTEN: Final = ("output", "outputs", "result", "results", "tools", "error", "summary")
+_PLAIN_DELTAS: Final = frozenset(
     f"response.{name}.delta"
     for name in "output_text reasoning_text function_call_arguments custom_tool_call_input".split()
 )
@@ -51,10 +51,12 @@ class ResponsesReply(Reply):
         return super().has_begun or (self._background and self.id is not None)
 
     def document(self) -> Json:
+        self._count_plain()
         return self._with_output(self._response)
 
     def failure_event(self, error: GatewayError) -> Json:
         """The `response.failed` that ends this reply: the backend's own, if it sent one."""
+        self._count_plain()
         if self._failed_event is None or not self.has_begun:
             return _failure_event(error, self._response, self._sequence_number + 1)
         # The error has been cleared of secrets, and the output has not passed moderation.
@@ -68,7 +70,10 @@ class ResponsesReply(Reply):
         kind = event["type"]
         if kind == "error":
             raise backend_error(event)
-        self._sequence_number = event.get("sequence_number") or self._sequence_number + 1
+        number = event.get("sequence_number")
+        self._sequence_number = (
+            number if number and type(number) is int else self._sequence_number + 1
+        )
         if self._positions.fill_in(event):
             data = None
         if kind.endswith(".delta"):
@@ -112,7 +117,7 @@ class ResponsesReply(Reply):
         else:
             self._saw_answer(delta if is_counted else "")
 
-    def _read_item(self, index: int, item: Json, *, is_done: bool) -> None:
+    def _read_item(self, index: Index, item: Json, *, is_done: bool) -> None:
         kind = str(item.get("type"))
         if self._assembly:
             self._assembly.add_item(index, item, is_done=is_done)
@@ -142,8 +147,8 @@ class ResponsesReply(Reply):
             response = self._response = marked_incomplete(self.document())
             event = {**event, "type": "response.incomplete", "response": response}
             self.is_edited, data = True, None
-        reason = get_path(response, "incomplete_details.reason") or response.get("status")
-        self.finish_reason = "length" if reason == "max_output_tokens" else reason
+        if reason := get_path(response, "incomplete_details.reason") or response.get("status"):
+            self.finish_reason = "length" if reason == "max_output_tokens" else str(reason)
         self.ended, self.last_frame = True, frame(data or encode(event), event["type"].encode())
 
     def _hides_cut_off(self) -> bool:

@@ -1,8 +1,9 @@
 """A Responses request."""
 
-from typing import Any
+from typing import Any, Final, Self
 
 from gateway.errors import GatewayError, bad_field
+from gateway.native import paced
 from gateway.policy.profiles import Profile
 from gateway.wire.content import every_string, text_of
 from gateway.wire.conversation import (
@@ -21,14 +22,14 @@ from gateway.wire.request import expect, expect_objects
 from gateway.wire.responses.reply import ResponsesReply, failure_frame
 from gateway.wire.tools import BUILT_IN_CALLS, FUNCTION_CALLS
 
-_FIELDS = """
+_FIELDS: Final = """
     model input background conversation include instructions max_output_tokens max_tool_calls
     metadata moderation parallel_tool_calls previous_response_id prompt prompt_cache_key
     prompt_cache_options prompt_cache_retention reasoning safety_identifier service_tier store
     stream stream_options temperature text tool_choice tools top_logprobs top_p truncation user
 """
 # What the model writes, beside messages and calls.
-_MODELS_ITEMS = ("reasoning", "program", "mcp_approval_request", "mcp_list_tools")
+_MODELS_ITEMS: Final = ("reasoning", "program", "mcp_approval_request", "mcp_list_tools")
 
 
 class ResponsesRequest(Conversation):
@@ -40,6 +41,11 @@ class ResponsesRequest(Conversation):
     lowest_limit = 16
     standard_fields = frozenset(_FIELDS.split())
     restored_from: str | None = None  # the `previous_response_id` whose turns now open the input
+
+    def copy(self) -> Self:
+        twin = super().copy()
+        twin.restored_from = self.restored_from
+        return twin
 
     @property
     def items(self) -> list[Json]:
@@ -56,12 +62,13 @@ class ResponsesRequest(Conversation):
 
     @property
     def previous_response_id(self) -> str | None:
-        return self.body.get("previous_response_id")
+        given = self.body.get("previous_response_id")
+        return None if given is None else str(given)
 
     @property
     def continues_stored_state(self) -> bool:
         stored = ("previous_response_id", "conversation", "prompt")
-        return any(map(self.body.get, stored)) or any(map(is_reference, self.items))
+        return any(map(self.body.get, stored)) or any(map(is_reference, paced(self.items)))
 
     @property
     def can_take_late_system(self) -> bool:
@@ -79,10 +86,10 @@ class ResponsesRequest(Conversation):
         expect(given, "input", str, list)
         expect(self.body.get("instructions"), "instructions", str)
         expect(self.body.get("prompt"), "prompt", dict)
-        expect(self.previous_response_id, "previous_response_id", str)
+        expect(self.body.get("previous_response_id"), "previous_response_id", str)
         if isinstance(given, list):
             expect_objects(given, "input")
-            for index, item in enumerate(given):
+            for index, item in enumerate(paced(given)):
                 if "role" in item and item.get("type") in MESSAGE_TYPES:
                     validate_content(item.get("content"), f"input[{index}].content")
         if given in (None, []) and not self.continues_stored_state:
@@ -114,7 +121,7 @@ class ResponsesRequest(Conversation):
 
     def _need_of(self, item: Json) -> Need | None:
         kind = item.get("type")
-        if kind in (*FUNCTION_CALLS, "additional_tools"):
+        if kind in FUNCTION_CALLS or kind == "additional_tools":
             return "tools"
         return "built_in_tools" if kind in BUILT_IN_CALLS else super()._need_of(item)
 

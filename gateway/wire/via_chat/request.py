@@ -1,6 +1,7 @@
 """A draft as the request that one Chat backend takes."""
 
 from itertools import groupby
+from typing import Self
 
 from gateway.errors import bad_field
 from gateway.policy.profiles import EFFORTS, Profile
@@ -11,6 +12,7 @@ from gateway.wire.chat_to_messages.turns import tagged_as_system
 from gateway.wire.conversation import CACHE_MARKERS
 from gateway.wire.jsoncodec import Json
 from gateway.wire.paths import with_path
+from gateway.wire.translated import copy_of
 from gateway.wire.via_chat import seals
 from gateway.wire.via_chat.draft import Draft, text_part, untranslatable
 
@@ -39,6 +41,9 @@ class DraftedRequest(ChatRequest):
         if (limit := draft.limit) is not None:
             limit = limit or int(profile.zero_limit != "nothing")  # others take 0 for no limit
             self.set_output_limit(min(limit, profile.max_output_tokens or limit), profile)
+
+    def copy(self) -> Self:
+        return copy_of(self)
 
     def reply(self, profile: Profile, *, reassemble: bool, limit: int | None) -> ChatReply:
         return super().reply(profile, reassemble=False, limit=limit).written_by(self._writer())

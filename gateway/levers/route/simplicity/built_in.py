@@ -1,17 +1,18 @@
 """The default router. A turn scores nothing without evidence that it is simple."""
 
 import re
+from typing import Final
 
 from gateway.levers.route.simplicity import doubts, words
 from gateway.levers.route.simplicity.judgement import NO_EVIDENCE, Judgement
 from gateway.levers.route.simplicity.passages import judge_with_passage
 from gateway.levers.route.simplicity.wording import Wording
 
-THRESHOLD = 0.5
+THRESHOLD: Final = 0.5
 
-_LONGEST_PLAIN = 280  # characters; anything longer is simple only as a passage with an ask
-_TOO_LONG = Judgement(0.0, "it is long, and not a plain question about a given text")
-_EASY_SUM = re.compile(
+_LONGEST_PLAIN: Final = 280  # characters; anything longer is simple only as a passage with an ask
+_TOO_LONG: Final = Judgement(0.0, "it is long, and not a plain question about a given text")
+_EASY_SUM: Final = re.compile(
     r"(what('?s| is) )?\d{1,2} ?([-+*/x]|plus|minus|times) ?\d{1,2} ?=? ?\??", re.IGNORECASE
 )
 

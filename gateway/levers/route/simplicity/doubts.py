@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import Final
 
 from gateway.levers.route.simplicity import words
 from gateway.levers.route.simplicity.judgement import Judgement
@@ -10,15 +11,17 @@ from gateway.levers.route.simplicity.wording import Wording
 Doubt = tuple[float, str]
 
 # At the default threshold, a strong doubt outweighs any evidence and a slight one only the weakest.
-DECISIVE, STRONG, SLIGHT = 0.1, 0.5, 0.75
+DECISIVE: Final = 0.1
+STRONG: Final = 0.5
+SLIGHT: Final = 0.75
 
-_PLAIN_LENGTH = 20  # words
-_LONG_WORD = 11  # letters
-_NOTATION = re.compile(r"[`{}=<>^\\|\[\]_∫∑√π≤≥≠²³]|\w\(|[\d)] ?[*+] ?[\d(]|[+#]\+|\b[cC]#")
-_SIGN = re.compile(r"[^\w\s.,?!':-]|[_π²³]")  # much quicker, and most requests have none
-_ACRONYM = re.compile(r"\b[A-Z]{2,6}\b")
-_SENTENCE_BREAK = re.compile(r"[.?!]\s+\S|\n\s*\S")
-_SUBJECTS = (
+_PLAIN_LENGTH: Final = 20  # words
+_LONG_WORD: Final = 11  # letters
+_NOTATION: Final = re.compile(r"[`{}=<>^\\|\[\]_∫∑√π≤≥≠²³]|\w\(|[\d)] ?[*+] ?[\d(]|[+#]\+|\b[cC]#")
+_SIGN: Final = re.compile(r"[^\w\s.,?!':-]|[_π²³]")  # much quicker, and most requests have none
+_ACRONYM: Final = re.compile(r"\b[A-Z]{2,6}\b")
+_SENTENCE_BREAK: Final = re.compile(r"[.?!]\s+\S|\n\s*\S")
+_SUBJECTS: Final = (
     (words.PROGRAMMING, "it is about programming"),
     (words.MATHEMATICS, "it is about mathematics"),
     (words.SPECIALIST, "it needs specialist knowledge"),

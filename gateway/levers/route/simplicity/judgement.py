@@ -1,6 +1,6 @@
 """What a router says of one turn."""
 
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 
 class Judgement(NamedTuple):
@@ -11,4 +11,4 @@ class Judgement(NamedTuple):
         return Judgement(self.score * factor, f"{self.reason}, but {reason}")
 
 
-NO_EVIDENCE = Judgement(0.0, "nothing shows it to be simple")
+NO_EVIDENCE: Final = Judgement(0.0, "nothing shows it to be simple")

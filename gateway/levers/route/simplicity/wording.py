@@ -2,10 +2,11 @@
 
 import re
 from itertools import pairwise
+from typing import Final
 
 from gateway.levers.route.simplicity import words as vocabulary
 
-_WORD = re.compile(r"[a-z]+\b|\d+(?:[.,:/-]\d+)*|[^\W\d_]+")  # the first is only quicker
+_WORD: Final = re.compile(r"[a-z]+\b|\d+(?:[.,:/-]\d+)*|[^\W\d_]+")  # the first is only quicker
 
 
 class Wording:

@@ -1,5 +1,7 @@
 """The built-in router's vocabulary. It was written by a model, not fitted to any data."""
 
+from typing import Final
+
 
 def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -15,46 +17,48 @@ def _pairs(text: str) -> frozenset[tuple[str, ...]]:
 
 # Evidence
 
-COURTESIES = _words("""
+COURTESIES: Final = _words("""
     hi hello hey hiya howdy yo greetings thanks thank thx cheers bye goodbye farewell morning
     afternoon evening night ok okay yes yeah yep no nope sure great cool nice perfect awesome sorry
     welcome hola gracias adiós bonjour salut merci hallo danke tschüss ciao grazie olá obrigado
     obrigada привет спасибо 你好 谢谢 こんにちは ありがとう 안녕하세요 감사합니다 مرحبا شكرا
 """)
-SMALL_TALK = COURTESIES | _words("""
+SMALL_TALK: Final = COURTESIES | _words("""
     good you there so much very a lot that it helped helps all for now see later the help again
     everyone to meet day have got please
 """)
-LEAD_INS = COURTESIES | _words("please kindly so well um just now also and then there ai")
-QUESTION_WORDS = _words("what whats when where wheres who whos whom whose which how hows")
-AUXILIARIES = _words("is are am was were do does did can could will would has have may should")
-ERRANDS = _words("""
+LEAD_INS: Final = COURTESIES | _words("please kindly so well um just now also and then there ai")
+QUESTION_WORDS: Final = _words("what whats when where wheres who whos whom whose which how hows")
+AUXILIARIES: Final = _words(
+    "is are am was were do does did can could will would has have may should"
+)
+ERRANDS: Final = _words("""
     tell say give show list name find look check get set add remove delete cancel book reserve order
     buy pay send call text remind play pause stop start skip resume repeat turn switch change update
     reset open close track schedule confirm read spell define convert suggest recommend help put let
     share speak talk transfer renew unsubscribe reply respond
 """)
-TEXT_TASKS = _words("""
+TEXT_TASKS: Final = _words("""
     translate summarize summarise rewrite rephrase paraphrase reword shorten proofread correct
     classify categorize categorise label tag extract capitalize capitalise alphabetize
 """)
-PERSONAL = _words("i im ive id my me mine we our you your youre")
-EVERYDAY = _with_plurals("""
+PERSONAL: Final = _words("i im ive id my me mine we our you your youre")
+EVERYDAY: Final = _with_plurals("""
     weather forecast time date today tomorrow tonight alarm timer reminder calendar meeting order
     delivery refund return invoice receipt bill account password balance card payment price hour
     address booking reservation flight hotel ticket traffic direction recipe restaurant song music
     joke shopping subscription holiday vacation
 """)
-MATERIAL = _with_plurals("""
+MATERIAL: Final = _with_plurals("""
     passage text document article paragraph context excerpt email letter note transcript review
     message above below following
 """)
-LOOK_UPS = _words("find list name give tell quote identify locate look")
-CONTINUATIONS = _words("and also or what how about another one more same too in for")
+LOOK_UPS: Final = _words("find list name give tell quote identify locate look")
+CONTINUATIONS: Final = _words("and also or what how about another one more same too in for")
 
 # Doubts
 
-REASONING = _words("""
+REASONING: Final = _words("""
     prove proving proof proofs disprove derive derivation deduce infer solve solving implement
     implementing debug debugging refactor optimize optimise optimal optimally analyze analyse
     analysis critique evaluate assess design designing architect devise formulate formalize justify
@@ -62,19 +66,19 @@ REASONING = _words("""
     maximise rigorous rigorously riddle puzzle paradox sudoku counterexample contradiction
     contradictions inconsistencies flaw flaws fallacy essay thesis dissertation
 """)
-REASONING_PAIRS = _pairs("""
+REASONING_PAIRS: Final = _pairs("""
     show that, by step, in detail, in depth, think carefully, think hard, reason about, such that,
     many ways, what if, would happen, would have, happens if, of life, letters in, root cause,
     trade off, trade offs, edge cases, work out, must be, follows from, best move
 """)
-DELIBERATION = _words("""
+DELIBERATION: Final = _words("""
     why explain compare contrast versus vs difference differences differ pros cons tradeoff
     tradeoffs implication implications consequences strategy strategies argue argument discuss
     elaborate calculate compute estimate predict relationship mechanism ethical ethics morally
     philosophy significance influence influenced affect impact comprehensive detailed develop
     interpret reconcile imply implies caused causes
 """)
-PROGRAMMING = _with_plurals("""
+PROGRAMMING: Final = _with_plurals("""
     algorithm python javascript typescript java rust golang kotlin php perl haskell sql postgres
     postgresql mysql regex bash linux docker kubernetes terraform git api sdk json yaml html css
     react django numpy pandas pytorch tensorflow compiler compile recursion recursive pointer mutex
@@ -82,7 +86,7 @@ PROGRAMMING = _with_plurals("""
     microservice array boolean struct runtime kernel cache hash encryption cryptography oauth tcp
     dns aws gpu cpu neural llm dataset bug syntax variable latency distributed consensus
 """)
-MATHEMATICS = _with_plurals("""
+MATHEMATICS: Final = _with_plurals("""
     theorem lemma conjecture hypothesis axiom integral derivative equation inequality polynomial
     matrix matrices eigenvalue vector tensor probability variance deviation regression bayesian
     logarithm factorial prime integer divisible divisor modulo remainder permutation combination
@@ -90,7 +94,7 @@ MATHEMATICS = _with_plurals("""
     triangle polygon radius hypotenuse perimeter complexity digit sqrt subset finite decidable np
     fibonacci
 """)
-SPECIALIST = _with_plurals("""
+SPECIALIST: Final = _with_plurals("""
     quantum relativity entropy thermodynamic molecule molecular enzyme genome isotope orbital
     velocity acceleration momentum dose dosage overdose mg diagnosis diagnose symptom prognosis
     pregnant suicide suicidal cancer chest medication lawsuit sue liable liability statute
@@ -99,48 +103,50 @@ SPECIALIST = _with_plurals("""
     drug
 """)
 # Technical in some sentences and everyday in others.
-AMBIGUOUS = _with_plurals("""
+AMBIGUOUS: Final = _with_plurals("""
     code function script program class method object string loop query server model network system
     framework library module architecture protocol error graph tree node thread memory theory
     sequence series sum ratio average percent percentage fraction root square factor formula plan
     best efficient efficiently invest contract law game app website
 """)
-ADVICE_PAIRS = _pairs("should i, should we, safe to, legal to, better to")
-COMPOSING = _words("write draft compose build create generate")
-ARITHMETIC = _words("times plus minus divided multiplied squared cubed power mod")
-ADVICE = _words("should best better recommend wrong improve fix i my we our")
-COMPLAINTS = _words("wrong incorrect mistake mistaken nonsense retry redo")
-COMPLAINT_PAIRS = _pairs("""
+ADVICE_PAIRS: Final = _pairs("should i, should we, safe to, legal to, better to")
+COMPOSING: Final = _words("write draft compose build create generate")
+ARITHMETIC: Final = _words("times plus minus divided multiplied squared cubed power mod")
+ADVICE: Final = _words("should best better recommend wrong improve fix i my we our")
+COMPLAINTS: Final = _words("wrong incorrect mistake mistaken nonsense retry redo")
+COMPLAINT_PAIRS: Final = _pairs("""
     not right, not correct, not true, not what, you sure, try again, try harder, think again,
     doesnt work, didnt work, double check
 """)
-CONDITIONS = _words("if suppose supposing assume assuming given unless each every per")
-NUMBERS = _words("""
+CONDITIONS: Final = _words("if suppose supposing assume assuming given unless each every per")
+NUMBERS: Final = _words("""
     two three four five six seven eight nine ten eleven twelve fifteen twenty thirty forty fifty
     hundred thousand million dozen half twice thrice double triple quarter
 """)
-QUANTITY_PAIRS = _pairs("""
+QUANTITY_PAIRS: Final = _pairs("""
     how many, how much, how long, how old, how far, how fast, the total, in total, what percentage,
     what percent, what fraction, the average, the difference, the sum
 """)
-VARIABLES = _words("x y z n k p q")
-TECHNICAL_ENDINGS = tuple(
+VARIABLES: Final = _words("x y z n k p q")
+TECHNICAL_ENDINGS: Final = tuple(
     "morphism morphic ology ological ization isation itis osis emia ectomy ivity icity ism".split()
 )
-FAMILIAR_LONG_WORDS = _with_plurals("""
+FAMILIAR_LONG_WORDS: Final = _with_plurals("""
     information appointment reservation confirmation subscription cancellation temperature
     transaction application international notification registration recommendation ingredient
     instruction restaurant availability anniversary destination replacement requirement maintenance
     interesting translation conversation electricity activity
 """)
-FAMILIAR_ACRONYMS = _words("AI AM PM OK US USA UK EU UN TV ID PIN ATM USD EUR GBP FAQ PDF CEO VAT")
+FAMILIAR_ACRONYMS: Final = _words(
+    "AI AM PM OK US USA UK EU UN TV ID PIN ATM USD EUR GBP FAQ PDF CEO VAT"
+)
 # Common in other languages that use this alphabet, and no words of English.
-FOREIGN = _words("""
+FOREIGN: Final = _words("""
     der das und ist nicht ein eine ich sie wie dass für von zu le les des est une que qui pour dans
     vous je du el los las una por para es qué cómo cuál del il che di della sono não uma um het een
     niet dat och är att det jest nie się czy bir ve yang dan
 """)
-FILLERS = QUESTION_WORDS | AUXILIARIES | MATERIAL | PERSONAL | _words("""
+FILLERS: Final = QUESTION_WORDS | AUXILIARIES | MATERIAL | PERSONAL | _words("""
     the a an of in on at to for from by with as and or that this it its be been many much according
     question answer q
 """)  # fmt: skip
