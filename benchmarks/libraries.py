@@ -1,6 +1,7 @@
 """What a library costs the whole gateway in CPU, beside code written by hand for the same job.
 
-Where the library has won, the commit that brought it in is compared with its parent.
+The commit that chose between them is compared with its parent. aiohttp has an adapter instead, and
+then both sides are interpreted, since compiled code cannot be patched.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import uvloop
 
@@ -19,10 +21,8 @@ from benchmarks.rig.processes import ROOT, gateway
 from benchmarks.rig.results import Targets, print_table
 
 MOST_FOR_A_LIBRARY = 1.15
-COMMITS = {
-    "uvicorn": "Serve with uvicorn's own protocol",
-    "prometheus-client": "Count metrics with prometheus-client",
-}
+IN_USE = {"prometheus-client": "Count metrics with prometheus-client"}
+COMMITS = {"uvicorn": "Serve with a protocol that can be compiled", **IN_USE}
 LIBRARIES = ("aiohttp", *COMMITS)
 
 
@@ -31,18 +31,27 @@ def unpacked(revision: str) -> Iterator[Path]:
     archive = subprocess.check_output(["git", "archive", revision, "gateway"], cwd=ROOT)
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        if Path(folder, "gateway/native").is_dir():
+            build = [sys.executable, "-m", "gateway.native.build"]
+            subprocess.run(build, cwd=folder, check=True, stdout=subprocess.DEVNULL)
         yield Path(folder)
 
 
-def weigh(library: str, backend_url: str, core: int, rounds: int) -> dict[str, comparison.Turns]:
+def sides_of(library: str, stack: contextlib.ExitStack) -> list[dict[str, Any]]:
+    """How to start the gateway without the library, and with it."""
+    if library not in COMMITS:
+        interpreted = {"env": {"GATEWAY_NATIVE": "0"}}
+        return [interpreted, {**interpreted, "module": "benchmarks.rig.with_aiohttp"}]
+    commit = f"HEAD^{{/^{COMMITS[library]}}}"
+    revisions = (f"{commit}~", commit) if library in IN_USE else (commit, f"{commit}~")
+    return [{"checkout": stack.enter_context(unpacked(revision))} for revision in revisions]
+
+
+def weigh(sides: list[dict[str, Any]], rounds: int) -> dict[str, comparison.Turns]:
     with contextlib.ExitStack() as stack:
-        if library in COMMITS:
-            commit = f"HEAD^{{/^{COMMITS[library]}}}"
-            sides = [{"checkout": stack.enter_context(unpacked(r))} for r in (f"{commit}~", commit)]
-        else:
-            sides = [{}, {"module": "benchmarks.rig.with_aiohttp"}]
+        backend, core = stack.enter_context(load.instant_backend())
         by_hand, with_library = (
-            stack.enter_context(gateway(load.policy(backend_url), core=core, **side))
+            stack.enter_context(gateway(load.policy(backend.url), core=core, **side))
             for side in sides
         )
         return uvloop.run(comparison.cpu_costs((by_hand, with_library), rounds))
@@ -53,12 +62,12 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", choices=LIBRARIES, default=LIBRARIES)
     parser.add_argument("--rounds", type=int, default=comparison.ROUNDS)
     arguments, targets = parser.parse_args(), Targets()
-    with load.instant_backend() as (backend, core):
+    with contextlib.ExitStack() as stack:
         for library in arguments.only:
-            costs = weigh(library, backend.url, core, arguments.rounds)
+            costs = weigh(sides_of(library, stack), arguments.rounds)
             rows = [[measure, *turns.cells()] for measure, turns in costs.items()]
             print_table(["Measure", "By hand", library, "Ratio (quartiles)"], rows)
-            judge = targets.at_most if library in COMMITS else targets.at_least
+            judge = targets.at_most if library in IN_USE else targets.at_least
             larger = max(median(turns.ratios) for turns in costs.values())
             judge(f"The larger ratio for {library}", larger, MOST_FOR_A_LIBRARY)
     return targets.missed

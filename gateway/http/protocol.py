@@ -1,308 +1,337 @@
-"""A client's connection: uvicorn's HTTP/1.1 protocol, with the limits that a front door needs.
+"""A client's connection: HTTP/1.1, with the limits that a front door needs.
 
-Left alone, it waits for a request's head without limit of time or size, queues any number of
-pipelined requests, keeps a client that reads nothing, and loses the body of a request that offers
-an upgrade. Its names are not public, which is why pyproject.toml bounds its version.
+llhttp does the parsing. The rest is written here because uvicorn's protocol cannot be compiled, and
+then costs too much of a request. `benchmarks/libraries.py` measures how much.
 """
 
 import asyncio
-import functools
 import math
-from collections.abc import Callable, Sized
-from itertools import chain
-from typing import Any
+from collections import deque
+from typing import Any, Final
+from urllib.parse import unquote
 
 import httptools
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
-from uvicorn.protocols.http.flow_control import FlowControl
-from uvicorn.protocols.http.httptools_impl import (
-    STATUS_LINE,
-    HttpToolsProtocol,
-    RequestResponseCycle,
-)
+from starlette.types import ASGIApp
 
 from gateway.errors import GatewayError
-from gateway.http.scope import BODY_ARRIVED, HOLD_HEAD, ON_END, WRITE_NOW
+from gateway.http.cycle import Cycle, Line, last_words
 from gateway.records.headers import Headers
-from gateway.wire.envelopes import openai_envelope
-from gateway.wire.jsoncodec import encode
+from gateway.records.timeline import now
 
-MAX_HEAD_SIZE = 64 * 1024
-_MOST_PIPELINED = 64
+MAX_HEAD_SIZE: Final = 64 * 1024
+# Longer than clients and load balancers keep a connection, so that they are the ones to close it.
+_IDLE_S: Final = 75.0
+_MOST_PIPELINED: Final = 64
 # Closing a socket with unread input resets it, which can destroy the refusal on its way.
-_LINGER_S = 1
-
-# A backend's error keeps its status, and uvicorn would fail on one that HTTP does not define.
-STATUS_LINE.update({status: b"HTTP/1.1 %d \r\n" % status for status in range(600, 1000)})
+_LINGER_S: Final = 1.0
 
 
-class HttpProtocol(HttpToolsProtocol):
-    scope: Any
-    parser: Any
-    headers: Headers
+class Site:
+    """What all of a server's connections share."""
 
-    def __init__(self, timeout_s: float, **arguments: Any) -> None:
-        super().__init__(**arguments)
-        self._timeout_s = timeout_s
+    def __init__(self, app: ASGIApp, state: dict[str, Any], timeout_s: float) -> None:
+        self.app = app
+        self.state = state  # what the application's lifespan gave
+        self.timeout_s = timeout_s
+        self.date_header = b""
+        self.is_stopping = False
+        self.connections: set[HttpProtocol] = set()
+        self.tasks: set[asyncio.Task[None]] = set()
+
+
+class HttpProtocol(asyncio.Protocol, Line):
+    transport: asyncio.Transport
+
+    def __init__(self, site: Site) -> None:
+        self.is_last_use = False  # its next reply closes it
+        self._site = site
+        self._loop = asyncio.get_running_loop()
+        self._parser: Any = self._new_parser()
+        self._scope: dict[str, Any] = {}  # what its latest request's has in common with the next's
+        self._url = self._known_url = b""
+        self._headers: Headers = []
+        self._declined: Headers = []  # the Upgrade headers of this request
+        self._head_size = 0
         self._framing = 0  # bytes read since the last whole head or piece of a body
-        self._declined: list[tuple[bytes, bytes]] = []  # the Upgrade headers of this request
-        self._is_refused = False
-        # uvicorn's own `cycle` is the latest request to arrive, which may be waiting its turn.
-        self._answering: RequestResponseCycle | None = None
-        self._at_end: list[Callable[[], None]] = []
-        self._head_timer: asyncio.TimerHandle | None = None
+        self._is_in_head = False
+        self._awaits_continue = False
+        self._reading: Cycle | None = None  # whose body is arriving
+        self._answering: Cycle | None = None
+        self._pipelined: deque[Cycle] = deque()
+        self._is_done = False  # no further request is read
+        self._is_paused = False
+        self._is_backed_up = False
+        # When it is given up, unless a request has come. One timer serves many requests.
+        self._deadline = math.inf
+        self._is_timing_head = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_due = math.inf
         self._stall_timer: asyncio.TimerHandle | None = None
+
+    def shut_down(self) -> None:
+        if self._answering is None:
+            self.transport.close()
+        else:
+            self._answering.keep_alive = False
 
     # The transport's side
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        if self.scheme == "http":  # under TLS, a limit of 0 would pause writing for good
+    def connection_made(self, transport: Any) -> None:
+        self.transport = transport
+        self._site.connections.add(self)
+        is_secure = transport.get_extra_info("sslcontext") is not None
+        if not is_secure:  # under TLS, a limit of 0 would pause writing for good
             transport.set_write_buffer_limits(0)  # or uvloop holds a write until the loop turns
-        self.flow = _BoundedFlow(transport, self.pipeline)
+        self._scope = {
+            "type": "http",
+            "asgi": {"version": "3.0", "spec_version": "2.3"},
+            "scheme": "https" if is_secure else "http",
+            "root_path": "",
+            "state": self._site.state,
+        }
         self._time_head()
 
     def data_received(self, data: bytes) -> None:
         self._framing += len(data)
         unread: list[bytes | memoryview] = [data]  # the next to be read is last
-        while unread and not self._is_refused:
+        while unread and not self._is_done:
+            piece = unread.pop()
             try:
-                self.parser.feed_data(piece := unread.pop())
+                self._parser.feed_data(piece)
             except httptools.HttpParserUpgrade as upgrade:
-                unread += (memoryview(piece)[upgrade.args[0] :], self._decline_upgrade())
+                unread += [memoryview(piece)[upgrade.args[0] :], self._decline_upgrade()]
             except httptools.HttpParserError:
                 message = "The request is not valid HTTP/1.1."
                 self._refuse(GatewayError(400, "invalid_http", message))
-        if self._is_refused:
+        if self._is_done:
             return
         if self._framing > MAX_HEAD_SIZE:
             self._refuse(_head_too_large())
-        elif not (
-            self._answering or self._head_timer or (self.cycle and self.scope is self.cycle.scope)
-        ):
-            self._time_head()  # a later request has begun, and its head is incomplete
+        elif self._is_in_head and not (self._answering or self._is_timing_head):
+            self._time_head()
+        self.pace_reading()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
+        self._site.connections.discard(self)
         self._abandon()
-        if self._stall_timer:
-            self._stall_timer.cancel()
+        self._parser = None  # it refers back here
+        for timer in (self._timer, self._stall_timer):
+            if timer:
+                timer.cancel()
+        self._timer = self._stall_timer = None
 
     def pause_writing(self) -> None:
-        super().pause_writing()
+        self._is_backed_up = True
         self._watch_reading(math.inf)
 
     def resume_writing(self) -> None:
-        super().resume_writing()
+        self._is_backed_up = False
         if self._stall_timer:
             self._stall_timer.cancel()
+        if self._answering:
+            self._answering.wake()
 
     # The parser's side
 
+    def on_message_begin(self) -> None:
+        self._is_in_head, self._awaits_continue = True, False
+        self._url, self._headers, self._head_size = b"", [], 0
+
+    def on_url(self, url: bytes) -> None:
+        self._url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._is_in_head:  # later ones are trailers
+            name = name.lower()
+            if value and value[-1] <= 32:
+                value = value.rstrip(b" \t")
+            if name == b"expect" and value.lower() == b"100-continue":
+                self._awaits_continue = True
+            self._headers.append((name, value))
+            self._head_size += len(name) + len(value) + 4
+
     def on_headers_complete(self) -> None:
-        self._stop_waiting()
-        self._framing, headers = 0, self.headers
-        if len(self.url) + sum(map(len, chain(*headers))) + 4 * len(headers) > MAX_HEAD_SIZE:
+        read_size, parser = self._framing, self._parser
+        self._framing, self._is_in_head = 0, False
+        self._deadline, self._is_timing_head = math.inf, False
+        if len(self._url) + self._head_size > MAX_HEAD_SIZE:
             self._refuse(_head_too_large())
+        if self._is_done:
             raise ValueError("stops the parser")
-        if self.parser.should_upgrade():
+        if parser.should_upgrade():
             return
-        headers += self._declined
-        super().on_headers_complete()
-        self.headers, self._declined = [], []  # trailers must not pass for headers
-        if self.expect_100_continue:  # a client never told to continue may send its body or not
-            self.cycle.keep_alive = False
-        if not self.cycle.keep_alive:
-            self.cycle.transport = _ClosesAfterBody(self)  # type: ignore[assignment]
+        scope = self._scope_of_request()
+        keep_alive = scope["http_version"] != "1.0" and bool(parser.should_keep_alive())
+        cycle = self._reading = Cycle(self, scope, keep_alive, self._awaits_continue)
+        if self._answering is None:
+            self._answering = cycle
+            self._note_arrival(cycle, read_size)
+            self._begin(cycle)
+        else:
+            self._pipelined.append(cycle)
 
     def on_body(self, body: bytes) -> None:
         self._framing = 0
-        super().on_body(body)
+        if self._reading is not None:
+            self._reading.received(body)
 
     def on_message_complete(self) -> None:
-        if self.parser.should_upgrade():
-            return
-        super().on_message_complete()
-        self.scope[BODY_ARRIVED] = True
-        self.flow.resume_reading()  # or after a long body, the client's leaving goes unnoticed
-        if self.expect_100_continue and not self.cycle.response_started:
-            may_stay = self.scope["http_version"] == "1.1" and not self.server_state.lame_duck
-            self.cycle.keep_alive = may_stay and self.parser.should_keep_alive()
+        if self._reading is not None:
+            self._reading.received_all()
+            self._reading = None
 
-    # The application's side
+    # A cycle's side
 
-    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
-        scope: Any = cycle.scope
-        scope[ON_END], scope[WRITE_NOW] = self._on_end, self._write_now
-        scope[HOLD_HEAD] = self._hold_head
-        self._answering = cycle
-        if scope["http_version"] == "1.0":
-            app = functools.partial(_without_chunks, app, cycle)
-        self._begin(cycle, app)
-
-    def _begin(self, cycle: RequestResponseCycle, app: Any) -> None:
-        super()._start_asgi_task(cycle, app)
-
-    def _on_end(self, call: Callable[[], None]) -> None:
-        if self._answering:
-            self._at_end.append(call)
-        else:
-            self.loop.call_soon(call)
-
-    def _hold_head(self) -> None:
-        if cycle := self._answering:
-            cycle.transport = _JoinsTwoWrites(cycle)  # type: ignore[assignment]
-
-    def _write_now(self, data: bytes) -> bool:
-        cycle = self._answering
-        if cycle is None or self.flow.write_paused or not cycle.chunked_encoding:
-            return False
+    def write(self, data: bytes) -> None:
         if not self.transport.is_closing():
-            self.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
-        return True
+            self.transport.write(data)
 
-    def on_response_complete(self) -> None:
-        if self.cycle.body and self.cycle.response_complete:  # refused unread
-            self.cycle.body = bytearray()
-        self._end_answer()
-        super().on_response_complete()
+    def is_backed_up(self) -> bool:
+        return self._is_backed_up
 
-    def _end_answer(self) -> None:
+    def is_retiring(self) -> bool:
+        return self.is_last_use or self._site.is_stopping
+
+    def date_header(self) -> bytes:
+        return self._site.date_header
+
+    def pace_reading(self) -> None:
+        """It reads on whenever it can, since that is how a client's leaving is noticed."""
+        is_behind = self._reading is not None and self._reading.is_behind
+        is_full = is_behind or len(self._pipelined) > _MOST_PIPELINED
+        if is_full != self._is_paused and not self.transport.is_closing():
+            self._is_paused = is_full
+            if is_full:
+                self.transport.pause_reading()
+            else:
+                self.transport.resume_reading()
+
+    def answered(self, cycle: Cycle) -> None:
         self._answering = None
-        while self._at_end:
-            self._at_end.pop()()
+        cycle.end()
+        if not cycle.keep_alive:
+            if self._reading is None and not self._pipelined:
+                self._abandon()
+                self.transport.close()
+            else:
+                self._linger()
+            return
+        if self._pipelined:
+            self._answering = following = self._pipelined.popleft()
+            self._begin(following)
+        else:
+            self._wait_idle()
+        self.pace_reading()
 
-    def _abandon(self) -> None:
-        self._stop_waiting()
-        self.pipeline.clear()
-        if cycle := self._answering:
-            cycle.disconnected, cycle.waiting_for_100_continue = True, False
-            cycle.message_event.set()
-            self._end_answer()
+    # Starting a request
 
-    # Limits
+    def _note_arrival(self, cycle: Cycle, read_size: int) -> None:
+        """For a request that does not wait for its own client's earlier one."""
+
+    def _begin(self, cycle: Cycle) -> None:
+        self._start(cycle)
+
+    def _start(self, cycle: Cycle) -> None:
+        site = self._site
+        cycle.task = task = self._loop.create_task(cycle.run(site.app, site.tasks))
+        site.tasks.add(task)
+
+    def _scope_of_request(self) -> dict[str, Any]:
+        if self._url != self._known_url:
+            url = httptools.parse_url(self._url)
+            self._scope["path"] = unquote(url.path.decode("ascii"))
+            self._scope["raw_path"], self._scope["query_string"] = url.path, url.query or b""
+            self._known_url = self._url
+        scope = self._scope.copy()
+        if self._declined:
+            self._headers += self._declined
+            self._declined = []
+        scope["headers"] = self._headers
+        scope["method"] = self._parser.get_method().decode()
+        scope["http_version"] = self._parser.get_http_version()
+        return scope
+
+    def _new_parser(self) -> Any:
+        parser = httptools.HttpRequestParser(self)
+        # A request that closes the connection is answered, whatever its client sent after it.
+        parser.set_dangerous_leniencies(lenient_data_after_close=True)
+        return parser
 
     def _decline_upgrade(self) -> bytes:
         """Return the head without its offer, at which the parser has stopped, to be read again.
 
         Java's client offers HTTP/2 with every request.
         """
-        method, version = self.parser.get_method(), self.parser.get_http_version().encode()
+        method, version = self._parser.get_method(), self._parser.get_http_version().encode()
         if method == b"CONNECT":
             message, allow = "The gateway opens no tunnels.", [(b"allow", b"GET, POST, DELETE")]
             self._refuse(GatewayError(405, "method_not_allowed", message, headers=allow))
-        self.parser = httptools.HttpRequestParser(self)
-        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's has it
-        self._declined = [header for header in self.headers if header[0] == b"upgrade"]
-        lines = [b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade"]
-        return b"%b %b HTTP/%b\r\n%b\r\n" % (method, self.url, version, b"".join(lines))
+        self._parser = self._new_parser()
+        self._declined = [header for header in self._headers if header[0] == b"upgrade"]
+        lines = [b"%b: %b\r\n" % (n, value) for n, value in self._headers if n != b"upgrade"]
+        return b"%b %b HTTP/%b\r\n%b\r\n" % (method, self._url, version, b"".join(lines))
+
+    # Limits
 
     def _time_head(self) -> None:
-        self._stop_waiting()
-        message = f"The request's headers did not arrive within {self._timeout_s:g} s."
-        error = GatewayError(408, "request_timeout", message)
-        self._head_timer = self.loop.call_later(self._timeout_s, self._refuse, error)
+        self._is_timing_head = True
+        self._give_up_in(self._site.timeout_s)
 
-    def _stop_waiting(self) -> None:
-        self._unset_keepalive_if_required()
-        if self._head_timer:
-            self._head_timer.cancel()
-            self._head_timer = None
+    def _wait_idle(self) -> None:
+        self._is_timing_head = False
+        self._give_up_in(_IDLE_S)
+
+    def _give_up_in(self, wait_s: float) -> None:
+        self._deadline = now() + wait_s
+        if self._deadline < self._timer_due:
+            if self._timer:
+                self._timer.cancel()
+            self._timer_due = self._deadline
+            self._timer = self._loop.call_later(wait_s, self._check_deadline)
+
+    def _check_deadline(self) -> None:
+        self._timer, self._timer_due = None, math.inf
+        if self._deadline == math.inf:
+            return
+        if (left_s := self._deadline - now()) > 0:
+            self._give_up_in(left_s)
+        elif self._is_timing_head:
+            message = f"The request's headers did not arrive within {self._site.timeout_s:g} s."
+            self._refuse(GatewayError(408, "request_timeout", message))
+        else:
+            self.transport.close()
 
     def _watch_reading(self, unsent_before: float) -> None:
         """A client that reads nothing would hold its socket, and a backend's slot, for ever."""
-        unsent = self.transport.get_write_buffer_size()
+        unsent, wait_s = float(self.transport.get_write_buffer_size()), self._site.timeout_s
         if unsent < unsent_before:
-            self._stall_timer = self.loop.call_later(self._timeout_s, self._watch_reading, unsent)
+            self._stall_timer = self._loop.call_later(wait_s, self._watch_reading, unsent)
         else:
             self.transport.abort()
 
     def _refuse(self, error: GatewayError) -> None:
         """End the connection, and say why unless that would pass for part of another reply."""
-        if self._is_refused or self.transport.is_closing():
-            self._is_refused = True
-            return
-        cycle = self._answering
-        if not cycle or (cycle.more_body and not cycle.response_started):
-            closing = [*self.server_state.default_headers, (b"connection", b"close")]
-            reply = json_reply(error.status, [*closing, *error.headers], openai_envelope(error))
-            self.transport.write(reply)
-        self.linger()
+        if not self._is_done:
+            cycle = self._answering
+            if cycle is None or not (cycle.has_body or cycle.has_spoken):
+                self.write(last_words(error))
+            self._linger()
 
-    def linger(self) -> None:
+    def _linger(self) -> None:
         """Close once the client has had time to stop sending."""
-        self._is_refused = True
         self._abandon()
-        self.flow.resume_reading()
-        if self.transport.can_write_eof():  # TLS cannot
-            self.transport.write_eof()
-        self._head_timer = self.loop.call_later(_LINGER_S, self.transport.close)
+        if not self.transport.is_closing():
+            self.pace_reading()
+            if self.transport.can_write_eof():  # TLS cannot
+                self.transport.write_eof()
+            self._give_up_in(_LINGER_S)
 
-
-class _BoundedFlow(FlowControl):
-    """Reads no more while many pipelined requests are waiting."""
-
-    def __init__(self, transport: asyncio.Transport, waiting: Sized) -> None:
-        super().__init__(transport)
-        self._waiting = waiting
-
-    def resume_reading(self) -> None:
-        if self.read_paused and len(self._waiting) <= _MOST_PIPELINED:
-            super().resume_reading()
-
-
-class _JoinsTwoWrites:
-    """A cycle's transport until its second write, which saves a system call and a packet."""
-
-    __slots__ = ("_cycle", "_head", "_transport")
-
-    def __init__(self, cycle: RequestResponseCycle) -> None:
-        self._cycle, self._transport, self._head = cycle, cycle.transport, b""
-
-    def write(self, data: bytes) -> None:
-        if self._head:
-            self._cycle.transport = self._transport
-            self._transport.write(self._head + data)
-        else:
-            self._head = data
-
-    def close(self) -> None:
-        self._transport.close()
-
-
-class _ClosesAfterBody:
-    """The transport of a connection's last request, whose reply may come before its body has."""
-
-    def __init__(self, protocol: HttpProtocol) -> None:
-        self._protocol = protocol
-        self.write, self.is_closing = protocol.transport.write, protocol.transport.is_closing
-
-    def close(self) -> None:
-        protocol = self._protocol
-        if BODY_ARRIVED in protocol.cycle.scope or self.is_closing():
-            protocol.transport.close()
-        else:
-            protocol.linger()
-
-
-async def _without_chunks(
-    app: ASGIApp, cycle: RequestResponseCycle, scope: Scope, receive: Receive, send: Send
-) -> None:
-    """HTTP/1.0, which nginx speaks unless told otherwise, ends a stream by closing instead."""
-
-    async def send_plain(message: Message) -> None:
-        cycle.chunked_encoding = False
-        cycle.expected_content_length = len(message.get("body", b""))
-        await send(message)
-
-    await app(scope, receive, send_plain)
-
-
-def json_reply(status: int, headers: Headers, document: object) -> bytes:
-    body = encode(document)
-    framing = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-    lines = b"".join(b"%b: %b\r\n" % header for header in headers + framing)
-    return STATUS_LINE[status] + lines + b"\r\n" + body
+    def _abandon(self) -> None:
+        cycle, self._answering, self._reading = self._answering, None, None
+        self._is_done, self._is_timing_head = True, False
+        self._pipelined.clear()
+        if cycle is not None:
+            cycle.end()
 
 
 def _head_too_large() -> GatewayError:

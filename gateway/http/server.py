@@ -19,15 +19,13 @@ from gateway.http.arrival import LoopLag
 from gateway.http.backlog import Shedding
 from gateway.http.keepalive import probe_when_silent
 from gateway.http.paced_protocol import PacedProtocol
-from gateway.http.protocol import HttpProtocol
+from gateway.http.protocol import HttpProtocol, Site
 from gateway.http.tls import Certificate
 from gateway.settings import Settings
 
 log = logging.getLogger(__name__)
 
 _BACKLOG = 4096
-# Longer than clients and load balancers keep a connection, so that they are the ones to close it.
-_IDLE_CONNECTION_S = 75
 
 
 def listen(settings: Settings) -> socket.socket:
@@ -57,7 +55,6 @@ class HttpServer(uvicorn.Server):
             access_log=False,
             proxy_headers=False,
             backlog=_BACKLOG,
-            timeout_keep_alive=_IDLE_CONNECTION_S,
             ssl_context_factory=(lambda *_: tls.context) if tls else None,
         )
         super().__init__(config)
@@ -82,6 +79,9 @@ class HttpServer(uvicorn.Server):
         return False
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        self.site = Site(
+            self.config.loaded_app, self.lifespan.state, self._settings.request_timeout
+        )
         self._keep_date()
         self._lag = LoopLag()
         if self._certificate:
@@ -95,15 +95,9 @@ class HttpServer(uvicorn.Server):
             self.servers.append(acceptor)  # type: ignore[arg-type]
 
     def _new_protocol(self, accepted: Accepted | None = None, **_: object) -> HttpProtocol:
-        timeout_s, shedding = self._settings.request_timeout, self.shedding()
-        shared = {
-            "config": self.config,
-            "server_state": self.server_state,
-            "app_state": self.lifespan.state,
-        }
-        if shedding is None:
-            return HttpProtocol(timeout_s, **shared)
-        return PacedProtocol(timeout_s, accepted, shedding, self._lag, **shared)
+        if shedding := self.shedding():
+            return PacedProtocol(self.site, accepted, shedding, self._lag)
+        return HttpProtocol(self.site)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A second Ctrl-C ends the streams at once. Records are flushed all the same."""
@@ -117,10 +111,8 @@ class HttpServer(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Fail /readyz, and refuse nobody until a load balancer has had time to see that."""
         self.begin_draining()
-        tasks, connections = self.server_state.tasks, self.server_state.connections
-        self.server_state.lame_duck = True
-        for connection in connections:
-            connection.retire(within=0)  # its next reply closes it
+        tasks, connections = self.site.tasks, self.site.connections
+        self.site.is_stopping = True  # each connection's next reply closes it
         begun, unlisted_at = list(tasks), time.monotonic() + self._settings.drain_delay
         deadline = unlisted_at + self._settings.grace_period
         log.info("Stopping, with %d in flight.", len(begun))
@@ -137,13 +129,12 @@ class HttpServer(uvicorn.Server):
                 task.cancel()  # which the pipeline tells its client of
             await asyncio.wait(tasks, timeout=1)
         for connection in list(connections):
-            connection.shutdown()
+            connection.shut_down()
         await self._wait(lambda: not connections, deadline)  # slow readers take their last bytes
         await self.lifespan.shutdown()
 
     def _keep_date(self) -> None:
-        """uvicorn's own is the time of the request, which for a slow answer is long past."""
-        self.server_state.default_headers[:] = [(b"date", formatdate(usegmt=True).encode())]
+        self.site.date_header = f"date: {formatdate(usegmt=True)}".encode()
         asyncio.get_running_loop().call_later(1, self._keep_date)
 
     async def _wait(self, is_done: Callable[[], bool], deadline: float) -> None:

@@ -6,7 +6,7 @@ from typing import Final, TypeVar
 from gateway.errors import GatewayError, too_many
 from gateway.fairness import READING, current_team
 from gateway.http.body import read_body
-from gateway.http.scope import ARRIVED, BODY_ARRIVED, DEPLOYMENT
+from gateway.http.scope import DEPLOYMENT
 from gateway.jobs.queue import prefers_async
 from gateway.limits.bodies import BodyBudget, Hold
 from gateway.native import give_way
@@ -54,10 +54,9 @@ def identify(policy: Policy, headers: dict[bytes, bytes]) -> Caller:
 def authenticate(exchange: Exchange, settings: Settings) -> None:
     client, policy, timeline = exchange.client, exchange.policy, exchange.timeline
     started = timeline.arrived
-    arrived, is_estimate = client.scope.get(ARRIVED) or (started, False)
-    if started - arrived > _LEAST_BACKLOG_S:
-        timeline.arrived_earlier(arrived)
-        if is_estimate:
+    if (cycle := client.cycle) and cycle.arrived and started - cycle.arrived > _LEAST_BACKLOG_S:
+        timeline.arrived_earlier(cycle.arrived)
+        if cycle.arrival_is_estimated:
             timeline.mark_estimated("backlog")
     via = extend_via(client.headers.get(b"via"), settings.instance)
     exchange.forwarded = forwarded_headers(client.headers, via)
@@ -85,7 +84,7 @@ async def read_request(
 ) -> R:
     exchange = responder.exchange
     client, record = exchange.client, exchange.record
-    is_complete = BODY_ARRIVED in client.scope
+    is_complete = client.cycle is not None and client.cycle.has_body
     is_limited = will_stream and not prefers_async(exchange)  # a job or prefetch takes no slot yet
     if is_limited and not is_complete:
         _refuse_unread(exchange, bodies)

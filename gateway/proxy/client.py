@@ -7,7 +7,8 @@ from typing import Any, Final
 
 from starlette.types import Receive, Scope, Send
 
-from gateway.http.scope import HOLD_HEAD, ON_END, WRITE_NOW
+from gateway.http.cycle import Cycle
+from gateway.http.scope import CYCLE
 from gateway.proxy.ticker import Ticker
 from gateway.records.headers import Headers
 
@@ -29,7 +30,7 @@ class Client:
     ) -> None:
         self.scope = scope
         self.receive = receive
-        self._write_now: Callable[[bytes], bool] | None = scope.get(WRITE_NOW)
+        self.cycle: Cycle | None = scope.get(CYCLE)
         self.headers: dict[bytes, bytes] = dict(lines := scope["headers"])
         if len(self.headers) < len(lines):
             for name in (b"via", b"anthropic-beta"):  # lists, which may come line by line
@@ -57,10 +58,11 @@ class Client:
 
     def watch(self) -> None:
         """From now on, cancel the calling task if the client leaves."""
-        self._handler = asyncio.current_task()
-        if call_at_end := self.scope.get(ON_END):
-            call_at_end(self._ended)
+        if self.cycle is not None:
+            self._handler = self.cycle.task
+            self.cycle.call_at_end(self._ended)
         else:
+            self._handler = asyncio.current_task()
             self._watcher = asyncio.create_task(self._await_disconnect())
 
     def watch_silence(self, ticker: Ticker, break_silence: BreakSilence) -> None:
@@ -80,15 +82,16 @@ class Client:
         """With `has_frames`, the caller writes at once, and the headers go out with that."""
         self.is_streaming = True
         headers = _STREAM_HEADERS + headers
-        if has_frames and (hold_head := self.scope.get(HOLD_HEAD)):
-            hold_head()
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        if not has_frames:
+            await self._send_head()
 
     async def start_body(self, status: int, headers: Headers) -> None:
         """Begin a reply of the backend's own type, which `write` and `end_stream` go on with."""
         self.is_streaming = self.is_sending_body = True
         headers = [*headers, _UNBUFFERED]
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        await self._send_head()
 
     @property
     def is_behind(self) -> bool:
@@ -112,7 +115,7 @@ class Client:
     def write_now(self, data: bytes) -> bool:
         """The same for a stream under way, or False where it would have to wait."""
         self._spoke = True
-        return not self._catching_up and self._write_now is not None and self._write_now(data)
+        return not self._catching_up and self.cycle is not None and self.cycle.write_now(data)
 
     async def keep_alive(self, data: bytes) -> None:
         """Write something that does not count as the end of a silence."""
@@ -135,6 +138,10 @@ class Client:
         finally:
             self._sharers -= 1
             self._stop_if_unwanted()
+
+    async def _send_head(self) -> None:
+        """A server may hold it back for the first part of the body."""
+        await self._send({"type": "http.response.body", "body": b"", "more_body": True})
 
     async def _catch_up(self) -> None:
         while self._backlog:

@@ -8,7 +8,6 @@ from typing import Any, Final, TypeVar
 from gateway.errors import NO_RETRY, GatewayError, drop_traceback, overloaded
 from gateway.fairness import READING
 from gateway.http.pool import Pool
-from gateway.http.scope import SHED
 from gateway.jobs.queue import JobQueue, is_waiting_its_turn, prefers_async
 from gateway.levers.budget.lever import BudgetLever
 from gateway.levers.cache import CacheLookup, ResponseCache
@@ -132,7 +131,7 @@ class Pipeline:
             authenticate(exchange, self._settings)
             for began in self.observers.began:
                 began(exchange)
-            if SHED in exchange.client.scope:
+            if exchange.client.cycle and exchange.client.cycle.is_shed:
                 raise overloaded()
             await work(responder)
         except (Exception, asyncio.CancelledError) as error:

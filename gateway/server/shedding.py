@@ -14,7 +14,7 @@ from starlette.types import Scope
 
 from gateway.errors import GatewayError, overloaded
 from gateway.http.backlog import Backlog, Lane
-from gateway.http.protocol import json_reply
+from gateway.http.cycle import json_reply
 from gateway.policy.live import LivePolicy
 from gateway.proxy.admit import identify
 from gateway.records.headers import timing_headers
