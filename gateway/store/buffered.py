@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Final, TypeVar
 
 from gateway.fairness import NO_TEAM, Room, Turns, current_team
-from gateway.records.record import Record, encode_record
+from gateway.records.record import Record, decode_record, encode_record
 from gateway.settings import MB, Settings
 from gateway.store.base import Entry, EntryKind, History, Store, StoreError
 from gateway.store.subprocess_call import call_in_subprocess
@@ -66,6 +66,8 @@ class BufferedStore:
         if len(self._records) < self._settings.max_pending_records or self._make_room(team):
             self._records[record.id] = encode_record(record)
             self._ids[team].append(record.id)
+        else:
+            self._count_dropped(record)
 
     def put(
         self, kind: EntryKind, key: str, value: bytes, ttl_s: float, team: str | None = None
@@ -141,16 +143,17 @@ class BufferedStore:
         """Drop the newest record of callers with no key, or of whichever team has most waiting."""
         largest = self._ids[NO_TEAM] or max(self._ids.values(), key=len)
         is_crowding = largest is self._ids[NO_TEAM] or len(largest) > len(self._ids[team]) + 1
-        has_claim = team != NO_TEAM and is_crowding
-        if has_claim and largest[-1] in self._in_doubt:
+        if team == NO_TEAM or not is_crowding:
+            return False
+        if largest[-1] in self._in_doubt:
             # It cannot be counted as dropped, so the buffer grows, by one batch at the most.
-            if len(self._records) < self._settings.max_pending_records + len(self._in_doubt):
-                return True
-            has_claim = False
-        self.records_dropped += 1
-        if has_claim:
-            self._records.pop(largest.pop(), None)
-        return has_claim
+            return len(self._records) < self._settings.max_pending_records + len(self._in_doubt)
+        if dropped := self._records.pop(largest.pop(), None):
+            self._count_dropped(decode_record(dropped))
+        return True
+
+    def _count_dropped(self, record: Record) -> None:
+        self.records_dropped += 1 + record.also_refused  # an overload's refusals share one
 
     async def _keep_writing(self) -> None:
         while True:

@@ -78,6 +78,19 @@ def test_a_full_write_buffer_still_takes_another_teams_data(store):
     on_store(store, work)
 
 
+def test_a_dropped_record_counts_for_each_refusal_that_shared_it(store):
+    async def work(opened):
+        buffer = BufferedStore(opened, Settings(max_pending_records=5))
+        for record in records_of("b", 6, 0):
+            record.also_refused = 99
+            buffer.add_record(record)
+        turned_away = buffer.records_dropped
+        buffer.add_record(*records_of("a", 1, 0))
+        return turned_away, buffer.records_dropped
+
+    assert on_store(store, work) == (100, 200)
+
+
 def test_a_record_is_never_both_stored_and_counted_as_dropped(store):
     class LostReplyError(StoreError):
         may_have_worked = True
