@@ -146,7 +146,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         backend = self.server.backend
-        raw = self.rfile.read(int(self.headers.get("content-length", 0)))
+        raw = self._read_body()
         headers = {name.lower(): value for name, value in self.headers.items()}
         request = Received(self.command, self.path, headers, raw, self.client_address[1])
         backend.received.append(request)
@@ -158,6 +158,17 @@ class _Handler(BaseHTTPRequestHandler):
             self.close_connection = True
 
     do_GET = do_DELETE = do_POST
+
+    def _read_body(self):
+        """A body in chunks that is cut short counts as empty."""
+        if "transfer-encoding" not in self.headers:
+            return self.rfile.read(int(self.headers.get("content-length", 0)))
+        chunks = []
+        while line := self.rfile.readline().strip():
+            chunks.append(self.rfile.read(int(line, 16) + 2)[:-2])
+            if line == b"0":
+                return b"".join(chunks)
+        return b""
 
     def _send(self, reply, request):
         if reply is RESET or reply is HANG_UP:
