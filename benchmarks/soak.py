@@ -147,7 +147,8 @@ class Soak:
     async def at(self, share: float) -> None:
         while self.sent < self.total * share:
             await asyncio.sleep(0.02)
-        print(f"{time.strftime('%X')} {self.sent:,} sent", file=sys.stderr)
+        dropped = [(await self.get(p, "/readyz"))["records_dropped"] for p, _ in self.serving]
+        print(f"{time.strftime('%X')} {self.sent:,} sent, {dropped} dropped", file=sys.stderr)
 
     async def keep_reloading(self) -> None:
         while self.sent < self.total:
@@ -196,6 +197,9 @@ class Soak:
         for proxy, _ in self.serving:
             self.dropped += (await self.get(proxy, "/readyz"))["records_dropped"]
         report = await self.get(self.serving[0][0], "/gateway/report?since=1d")
+        if "teams" not in report:  # which counts as a miss, with the other figures still printed
+            print(f"There is no report: {report}", file=sys.stderr)
+            return 0
         return sum(team["requests"] for team in report["teams"])
 
 

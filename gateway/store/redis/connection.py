@@ -19,8 +19,10 @@ _LAST_LOOK_S = 0.02
 _PROBE_INTERVAL_S = 0.25
 _MOST_BATCHES = 8  # on their way at once; more calls than that join the next batch
 _MOST_BULK_CALLS = 8
-# An outage soon after the last one is waited out for longer, up to this, so that logs stay quiet.
+# An outage soon after the last one is waited out for longer, so that logs stay quiet. The pause is
+# short all the same, since catching up after a long one can bring on the next.
 _STEADY_AFTER_S = 15.0
+_LONGEST_PAUSE_S = 2.0
 
 _Call = tuple[tuple[Any, ...], "asyncio.Future[Any]"]
 
@@ -59,7 +61,7 @@ class RedisConnection:
         while True:
             await self._is_down.wait()
             is_flapping = loop.time() - back_at < _STEADY_AFTER_S
-            pause_s = min(2 * pause_s + _PROBE_INTERVAL_S, _STEADY_AFTER_S) if is_flapping else 0
+            pause_s = min(2 * pause_s + _PROBE_INTERVAL_S, _LONGEST_PAUSE_S) if is_flapping else 0
             await asyncio.sleep(pause_s)
             while self.outage:
                 try:

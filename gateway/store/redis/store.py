@@ -17,6 +17,8 @@ from gateway.store.redis.history import RedisHistory
 from gateway.store.shares import excess_records
 
 _RECORDS_PER_SCRIPT = 200
+# Requests wait behind these. After an outage, thousands at once would look like the next one.
+_ENTRIES_AT_ONCE = 100
 _KEYS_AT_ONCE = 5000
 
 _PUT_WITHIN_ROOM = files(__package__).joinpath("entries.lua").read_text()
@@ -58,7 +60,8 @@ class RedisStore:
         return bool(await self._script("claim", at_least))
 
     async def put_entries(self, entries: list[Entry]) -> None:
-        await self._connection.run(*map(self._putting, entries))
+        for at in range(0, len(entries), _ENTRIES_AT_ONCE):
+            await self._connection.run(*map(self._putting, entries[at : at + _ENTRIES_AT_ONCE]))
 
     async def entry(self, kind: EntryKind, key: str) -> bytes | None:
         name = layout.entry_key(self._address, kind, key)
