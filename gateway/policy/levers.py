@@ -95,6 +95,8 @@ class Moderation(Section):
     """The score from which a category is flagged, in place of the checker's own judgement."""
     ignore: Many[Name] = ()
     """Categories that never block."""
+    skip: Many[Keyword[Literal["system", "assistant", "tools"]]] = ()
+    """Text that is not checked: system text, the model's earlier turns, or tools' definitions."""
     output: bool = False
     """Check the answer too, a window at a time, before the client gets it."""
     window: Count = 300

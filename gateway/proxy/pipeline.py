@@ -76,7 +76,7 @@ class Pipeline:
         self.plan_apart = Planner(reasoners=self.planner.reasoners).plan
         callers = self.dispatch, self.services, self.retrieval
         pairs = Pairs(settings.data_dir, state.trials, *callers, self.plan_apart)
-        self.trials = Enrolment(Ledger(state.trials, policy), pairs)
+        self.trials = Enrolment(Ledger(state.trials, policy, settings.data_dir), pairs)
         self._prefetch = PrefetchLever(
             self.dispatch, state.limiter, self.prefetched, self.moderation, self.retrieval
         )
@@ -219,9 +219,7 @@ class Pipeline:
         if policy.pass_through:
             with_files = await self._owners.check_files(exchange, request, model)
             replica = replica or with_files
-        levers = rule.levers
-        if levers.trial:
-            levers = self.trials.levers_for(exchange, rule, request)
+        levers = self.trials.levers_for(exchange, rule, request)
         if levers.trim and isinstance(request, Conversation):
             levers = await self.planner.trim.work_ahead(exchange, request, levers)
         started = now()

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import time
 from collections import defaultdict, deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from itertools import islice
 from typing import Final, TypeVar
 
@@ -80,6 +80,15 @@ class BufferedStore:
         if replaced := self._entries.get((kind, key)):
             self._room.give_back(replaced.team, replaced.size)
         self._entries[kind, key] = entry
+
+    async def put_now(self, kind: EntryKind, values: Mapping[str, bytes], ttl_s: float) -> None:
+        """Write past the buffer, for what must be stored before a client hears of it.
+
+        Raises StoreError.
+        """
+        expires_at, team = time.time() + ttl_s, current_team.get()
+        entries = [Entry(kind, key, value, expires_at, team) for key, value in values.items()]
+        await self._store.put_entries(entries)
 
     async def record(self, request_id: str) -> bytes | None:
         return self._records.get(request_id) or await self._polled(

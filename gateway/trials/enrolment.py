@@ -32,7 +32,7 @@ class Enrolment:
 
     def levers_for(self, exchange: Exchange, rule: Rule, request: Request) -> Levers:
         """Put the request in an arm, and return that arm's levers."""
-        if not isinstance(request, Generation):
+        if not (rule.levers.trial and isinstance(request, Generation)):
             return rule.levers
         trial, record = self.ledger.trial_for(rule, exchange.team), exchange.record
         if trial is None and not levers_on_trial(rule.levers):

@@ -11,6 +11,7 @@ import copy
 import logging
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
 from gateway.policy.compiled import Policy, Rule
@@ -33,8 +34,9 @@ _TRIES = 8
 
 
 class Ledger:
-    def __init__(self, store: RowStore, policy: LivePolicy) -> None:
+    def __init__(self, store: RowStore, policy: LivePolicy, data_dir: Path) -> None:
         self.store = store
+        self._data_dir = data_dir
         self.trials: dict[str, Trial] = {}  # those of the policy in force
         self.on_verdict: list[Callable[[Run], None]] = []
         self.has_tried = asyncio.Event()

@@ -202,6 +202,10 @@ class Generation(Request):
     def client_texts(self) -> list[str]:
         """All text that comes from the user or from tools."""
 
+    def moderated_texts(self, skip: Sequence[str]) -> list[str]:
+        """All text that the model reads, but for the kinds that `moderation.skip` lists."""
+        return self.client_texts()
+
     @abstractmethod
     def reply(self, profile: Profile, *, reassemble: bool, limit: int | None) -> Reply:
         """A reader for the answer, which cuts it off well past `limit` tokens per choice."""
