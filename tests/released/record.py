@@ -31,8 +31,9 @@ from gateway.settings import Settings
 from gateway.store.choice import history_of
 from tests.support import events
 from tests.support.backend import Backend, Reply
-from tests.support.gateway import Gateway, eventually
+from tests.support.gateway import Caller, Gateway, eventually
 from tests.support.process import environment_of
+from tests.trials.world import World, state_is
 
 NOON = 1_736_942_400  # 15 January 2025, UTC
 END = NOON + 60
@@ -65,6 +66,33 @@ rules:
   - name: routed
     match: {team: routed}
     route: {simple: small, router: router.json, shadow: {share: 100%}}
+"""
+# A second policy, in a store of its own, for what trials, notices and the prefix lever keep.
+TRIALS_POLICY = """\
+version: 1
+backends:
+  main: {kind: generic, url: "http://backend.test/v1"}
+models:
+  big: {backend: main, name: big-upstream}
+  small: {backend: main, name: small-upstream}
+teams:
+  harmed:
+    keys: [key-harmed]
+    webhook: {url: "http://hooks.test/hook", format: slack}
+    report: {schedule: "0 12 * * *"}
+  fine: {keys: [key-fine]}
+  templated: {keys: [key-a]}
+admin_keys: [key-admin]
+defaults:
+  max_tokens: 400
+rules:
+  - name: templated
+    match: {team: templated}
+    prefix: {move_volatile: true}
+  - name: tried
+    route: {simple: small, always: [parcel]}
+    capture: {share: 100%}
+    trial: {share: 50%, max_loss: 30%, compare: {share: 100%, judge: "http://judge.test/judge"}}
 """
 CASES = [{"id": n, "team": "routed", "prompt": traffic.ROUTED_QUESTIONS[0]} for n in range(3)]
 
@@ -104,6 +132,8 @@ def record(target):
         for name in ("policy.yaml", "router.json", "cases.jsonl"):
             shutil.copy(name, target)
         write_json(target / "answers.json", answers)
+        redis.client.flushall()
+        record_trials(backend, redis, target / "trials")
     schema = shutil.ignore_patterns("*.json")
     shutil.copytree(checkout / "policies", target / "examples", ignore=schema)
 
@@ -203,6 +233,33 @@ def live_traffic(served, backend):
     said["queued_job"] = served.chat("A job that waits", headers=traffic.ASYNC).json()
     eventually(lambda: b"A job that waits" in backend.received[-1].raw)
     return said
+
+
+def record_trials(backend, redis, target):
+    """Leaves a stopped trial and a passed one, and notices that the webhook has not taken."""
+    target.mkdir()
+    (policy := target / "policy.yaml").write_text(TRIALS_POLICY)
+    world, said = World(backend), {}
+    backend.routes["/hook"] = Reply({}, status=503)
+    for name, store in (("sqlite", {}), ("redis", {"redis_url": redis.url})):
+        with serving(NOON - 5, policy, data_dir=f"trials-{name}", **store) as served:
+            for key, state in (("key-harmed", "stopped"), ("key-fine", "passed")):
+                world.small = (lambda _: "banana") if state == "stopped" else (lambda a: a)
+                world.drive([Caller(served.url, key)], state_is(state))
+            for customer in ("Ada", "Bo", "Chidi"):
+                served.chat("Hi 0", traffic.prompt_for(customer) + traffic.MANY_RULES)
+            eventually(lambda: len({call.raw for call in backend.calls("/hook")}) == 2, 30)
+            time.sleep(1)  # for the last pairs, and for the template to be shared
+            said[name] = served.get("/gateway/trials", "key-admin").json()["trials"]
+            said["stopped_at"] = time.time()
+        backend.received.clear()
+    write_json(target / "said.json", said)
+    (target / "keys.jsonl").write_text(dumps.dump_redis(redis.client))
+    for path in Path("trials-sqlite").glob("*.sqlite3"):
+        (target / f"{path.stem}.sql").write_text(dumps.dump_sqlite(path))
+    exporting = mock.patch.dict(os.environ, GATEWAY_DATA_DIR="trials-sqlite")
+    with exporting, traffic.clock_stopped_at(END):
+        (target / "cases.jsonl").write_text(traffic.output_of("cases"))
 
 
 def record_eval(backend, target):

@@ -27,6 +27,7 @@ PYTHON_NAMES = (
     "gateway.observers:Observer.finished",
 )
 STABLE_TEXT = "You are the assistant of a bicycle shop in Utrecht.\nAnswer only from the handbook."
+MANY_RULES = "".join(f"\nOrders of kind {n} ship within a week." for n in range(20))
 
 
 def prompt_for(customer):

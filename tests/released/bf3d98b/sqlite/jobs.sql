@@ -1,0 +1,15 @@
+BEGIN TRANSACTION;
+CREATE TABLE jobs (id TEXT PRIMARY KEY, team TEXT NOT NULL, route TEXT NOT NULL, status TEXT NOT NULL, created_at REAL NOT NULL, finished_at REAL, due_at REAL, lease TEXT, tries INTEGER NOT NULL DEFAULT 0, repeatable INTEGER NOT NULL, request_id TEXT, status_code INTEGER, headers BLOB, request BLOB, result BLOB, gateway TEXT NOT NULL DEFAULT '', size INTEGER AS (coalesce(length(request), 0) + coalesce(length(headers), 0) + coalesce(length(result), 0)));
+INSERT INTO "jobs" VALUES('job_19469d5b284a22f7d01ef001fa7','support','/v1/chat/completions','completed',1.73694240013292312621e+09,1.7369424001539003849e+09,NULL,NULL,1,1,'req_19469d5b297fcb63ac9458043a8',200,NULL,NULL,CAST('{"id":"c1","object":"chat.completion","created":1,"model":"m","choices":[{"index":0,"message":{"role":"assistant","content":"Hello there"},"finish_reason":"stop"}],"usage":{"prompt_tokens":12,"completion_tokens":2,"total_tokens":14,"prompt_tokens_details":{"cached_tokens":8}}}' AS BLOB),'5a109afd6e9e');
+INSERT INTO "jobs" VALUES('job_19469d5b6a76088051993455235','support','/v1/chat/completions','queued',1.73694240119162297245e+09,NULL,1.73694240123555159564e+09,NULL,0,1,NULL,NULL,CAST('{}' AS BLOB),CAST('{"model":"big","messages":[{"role":"user","content":"A job that waits"}]}' AS BLOB),NULL,'5a109afd6e9e');
+CREATE TABLE sizes (team TEXT PRIMARY KEY, held INTEGER NOT NULL);
+INSERT INTO "sizes" VALUES('support',352);
+CREATE INDEX jobs_due ON jobs (due_at) WHERE due_at IS NOT NULL;
+CREATE INDEX jobs_by_team ON jobs (team, finished_at);
+CREATE INDEX jobs_by_end ON jobs (finished_at);
+CREATE INDEX jobs_by_gateway ON jobs (gateway, due_at) WHERE due_at IS NOT NULL;
+CREATE TRIGGER added AFTER INSERT ON jobs BEGIN INSERT INTO sizes VALUES (new.team, new.size) ON CONFLICT (team) DO UPDATE SET held = held + new.size; END;
+CREATE TRIGGER finished AFTER UPDATE OF result ON jobs BEGIN UPDATE sizes SET held = held + new.size - old.size WHERE team = old.team; END;
+CREATE TRIGGER deleted AFTER DELETE ON jobs BEGIN UPDATE sizes SET held = held - old.size WHERE team = old.team; END;
+COMMIT;
+PRAGMA user_version = 2;
