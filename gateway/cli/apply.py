@@ -2,15 +2,16 @@
 
 import argparse
 import asyncio
-import sys
 import time
 from pathlib import Path
 
-from gateway.cli.arguments import duration_argument, policy_file, where_nothing_was
+from gateway.cli.arguments import confirmed, duration_argument, policy_file, where_nothing_was
 from gateway.cli.failure import CommandError
 from gateway.cli.lab_support import share_argument
-from gateway.cli.trials import read_trials
+from gateway.cli.trials import read_runs, read_trials
+from gateway.policy.compiled import Policy
 from gateway.policy.problems import suggestion
+from gateway.policy.trials import EQUAL
 from gateway.reports.applied import entry_with
 from gateway.reports.changes import AlreadyMadeError, change_for
 from gateway.reports.formatting import printable
@@ -19,6 +20,8 @@ from gateway.reports.summary import build_report
 from gateway.settings import Settings
 from gateway.store.base import Entry, History
 from gateway.store.choice import history_of, open_store
+from gateway.trials.exposure import BLOCKED_SHARE
+from gateway.trials.stops import Stops
 
 _PERIODS_S = (3600, 86400, 7 * 86400, 30 * 86400)
 
@@ -28,7 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("advice", metavar="ADVICE_ID", help="from the report or the dashboard")
     add("--policy", type=Path, metavar="FILE")
     add("--yes", "-y", action="store_true", help="do not ask")
-    add("--share", type=share_argument, metavar="50%", help="for a trial")
+    add("--share", type=share_argument, metavar="10%", help="where a trial begins")
+    add("--judge", metavar="MODEL_OR_URL", help="or `equal`; default: the model that answers")
     add("--since", type=duration_argument, metavar="1h", help="the period that gave the advice")
 
 
@@ -37,22 +41,26 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     team, advice = _find(history, arguments.advice, arguments.since)
     try:
         with history.snapshot() as snapshot:
-            change = change_for(file, team, advice, snapshot, arguments.share)
+            change = change_for(file, team, advice, snapshot, arguments.share, arguments.judge)
     except AlreadyMadeError as error:
         print(error)
         return 0
     if change.ends_trial:
         _require_passed_trial(settings, team.team, advice)
+    edited = file.compile(change.text)
+    _refuse_stopped_levers(settings, edited, team.team, change.rule)
     print(printable(f"{advice.title}, for team {team.team}. {advice.gain.text}"), end="\n\n")
     print(*map(printable, change.diff.splitlines()), sep="\n", end="\n\n")
-    if not (arguments.yes or _confirmed(file.path)):
-        print("Nothing was changed.")
+    can_judge = not change.is_trial or _test_judge(change.judge, edited, team.team, settings)
+    if not confirmed(f"Write this to {file.path}?", arguments):
         return 1
     at = time.time()
     file.save(change.text)
     print(f"Wrote {file.path}. A gateway that serves it follows within a second.")
     if change.is_trial:
-        print(f"{change.share:.0%} of conversations get the change; see `gateway trials`.")
+        rises = "rises as judged pairs come in" if can_judge else "rises once a judge works"
+        print(f"{change.share:.0%} of conversations get the change. That {rises}.")
+        print("`gateway trials` shows how it is going.")
     if forecast := advice.forecast:
         applied = AppliedAdvice(
             *(advice.id, advice.title, at, change.rule, change.is_trial),
@@ -87,17 +95,44 @@ def _find(history: History, wanted: str, since_s: float | None) -> tuple[TeamRep
 def _require_passed_trial(settings: Settings, team: str, advice: Advice) -> None:
     states = {trial.state for trial in read_trials(settings, team) if trial.rule == advice.rule}
     if "stopped" in states:
-        raise CommandError("the rule's last trial was stopped; remove it and its levers first")
+        remedy = f"run `gateway trials --finish {advice.rule}` first"
+        raise CommandError(printable(f"the rule's last trial was stopped; {remedy}"))
     if states != {"passed"}:
         raise CommandError("the rule's present trial has to pass first; see `gateway trials`")
 
 
-def _confirmed(path: Path) -> bool:
-    print(f"Write this to {path}? [y/N] ", end="", flush=True)
-    answer = sys.stdin.readline()
-    if not answer:
-        print("\nNo answer came. Add --yes to write without being asked.")
-    return answer.strip().lower() in ("y", "yes")
+def _refuse_stopped_levers(settings: Settings, edited: Policy, team: str, rule: str) -> None:
+    stops = Stops()
+    stops.learn(read_runs(settings))
+    stops.apply_to(edited)
+    if hold := next((h for h in stops.holds.get((rule, team), ()) if h.ends_trial), None):
+        names = ", ".join(lever.name for lever in hold.levers)
+        raise CommandError(
+            printable(
+                f"a trial of {names} with these settings was stopped for this team, so the change"
+                f" would stay off; `gateway trials --restart {hold.run.terms.rule}` ends that stop"
+            )
+        )
+
+
+def _test_judge(judge: str, policy: Policy, team: str, settings: Settings) -> bool:
+    if judge == EQUAL:
+        print("The judge is `equal`, so an answer that differs counts as worse.", end="\n\n")
+        return True
+    from gateway.lab.evaluation.pair_judge import fault_of_judge  # it loads the request path
+
+    name = f"'{judge}'" if judge in policy.models else "at that URL"
+    print(printable(f"Testing the judge {name} on planted pairs ..."), flush=True)
+    if (fault := asyncio.run(fault_of_judge(judge, policy, team, settings))) is None:
+        print("It tells the bad answers from the good ones.", end="\n\n")
+        return True
+    print(printable(f"It failed. {fault.cause}"))
+    print(
+        f"With this judge the trial cannot pass answers that differ, and reaches at most"
+        f" {BLOCKED_SHARE:.0%} of conversations. {fault.remedy} `--judge` sets it too.",
+        end="\n\n",
+    )
+    return False
 
 
 async def _store(entry: Entry, settings: Settings) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import sys
 
 from gateway.cli.failure import CommandError
 from gateway.policy.file import PolicyFile
@@ -27,6 +28,19 @@ def policy_file(settings: Settings) -> PolicyFile:
     if settings.policy is None:
         raise CommandError("give --policy FILE, or set GATEWAY_POLICY")
     return PolicyFile(settings.policy, settings)
+
+
+def confirmed(question: str, arguments: argparse.Namespace) -> bool:
+    """For a command with `--yes`."""
+    if arguments.yes:
+        return True
+    print(f"{question} [y/N] ", end="", flush=True)
+    answer = sys.stdin.readline()
+    if not answer:
+        print("\nNo answer came. Add --yes to go on without being asked.")
+    if not (is_yes := answer.strip().lower() in ("y", "yes")):
+        print("Nothing was changed.")
+    return is_yes
 
 
 def of_team(team: str | None) -> str:

@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> None:
     names = filter(None, (arguments.request, arguments.second, *arguments.more))
     requests = [_read_request(name, arguments.api, settings) for name in names]
     planner = Planner()
-    if policy and any(rule.levers.trim for rule in policy.rules):
+    if policy and any(rule.written.trim for rule in policy.rules):
         planner.trim.counter.load(offline=settings.offline)
     if policy and len(requests) == 1:
         explanation, as_text = _explain(*_plan(policy, arguments, requests[0], planner)), _as_text
@@ -83,7 +83,7 @@ def _plan(
     record.rule, record.label = rule.name, facts.label
     earlier = [
         {"rule": other.name, "reason": "; ".join(other.why_not(team, asked, facts))}
-        for other in policy.rules[: policy.rules.index(rule)]
+        for other in policy.rules[: rule.place]
     ]
     return plan, record, earlier
 

@@ -13,13 +13,9 @@ from gateway.wire.structured import is_structured
 
 def cap_for(levers: Levers, request: Request) -> int | None:
     """The rule's cap for this request, as the client sent it."""
-    is_apart = has_structured_cap(levers, request)
-    return levers.max_structured_tokens if is_apart else levers.max_tokens
-
-
-def has_structured_cap(levers: Levers, request: Request) -> bool:
-    has_key = levers.max_structured_tokens is not None
-    return has_key and isinstance(request, Generation) and is_structured(request)
+    structured = levers.structured_cap
+    is_apart = structured is not None and isinstance(request, Generation) and is_structured(request)
+    return structured if is_apart else levers.max_tokens
 
 
 def apply_cap(plan: Plan[Generation]) -> None:
@@ -41,7 +37,7 @@ def apply_cap(plan: Plan[Generation]) -> None:
         tag = str(cap) if plan.answer_limit else None
         plan.decide("cap", tag, f"the client's limit of {theirs} is within the rule's")
     else:
-        limit, plan.limit_is_ours = ours, theirs is None
+        limit, plan.limit_is_the_caps, plan.limit_is_ours = ours, True, theirs is None
         answer = "answer" if cap == plan.levers.max_tokens else "structured answer"
         plan.decide("cap", str(cap), f"the {answer} is limited to {cap} tokens{room}")
     plan.limit = limit
@@ -55,7 +51,7 @@ def apply_cap(plan: Plan[Generation]) -> None:
 def note_structured(plan: Plan[Generation], record: Record) -> None:
     """A report advises a cap of their own where such answers were cut off by the plain one."""
     record.structured = is_structured(plan.origin.request)
-    is_plain = "cap" in plan.tags and plan.levers.max_structured_tokens is None
+    is_plain = "cap" in plan.tags and plan.levers.structured_cap == plan.levers.max_tokens
     record.plain_cap_on_structured = record.structured and is_plain
 
 
@@ -93,6 +89,8 @@ def _reasoning_headroom(plan: Plan[Generation]) -> int:
         return 0
     body = plan.request.body
     effort = reasoning.effort_in_force(body, profile)
+    if effort == "none" and _must_get_room_at_once(plan.request, profile):
+        effort = None
     if effort == "none":
         return 0
     budget = max(reasoning.budgets(body).values(), default=0)
@@ -102,3 +100,17 @@ def _reasoning_headroom(plan: Plan[Generation]) -> int:
         return min(budget, reasoning.BUDGETS["max"])
     # An effort is a tendency where a budget is a bound, hence twice as much.
     return min(2 * reasoning.BUDGETS[effort or "medium"], reasoning.BUDGETS["max"])
+
+
+def _must_get_room_at_once(request: Generation, profile: Profile) -> bool:
+    """Other requests are sent again, with headroom, if the model turns out to reason."""
+    return not (profile.states_reasoning or profile.reasoning or may_start_over(request))
+
+
+def may_start_over(request: Generation) -> bool:
+    """A first try that gave no answer leaves nothing that matters, even if it is stored."""
+    if not request.has_side_effects:
+        return True
+    unstored = request.copy()
+    unstored.body.pop("store", None)
+    return not unstored.has_side_effects

@@ -191,7 +191,10 @@ def answer_tokens(request: Conversation, cap: int | None) -> int:
 
 
 def answer_tokens_on(target: Model, plan: Plan[Conversation]) -> int:
-    wanted = answer_tokens(plan.request, cap_for(plan.levers, plan.request))
+    levers = plan.levers
+    # The default cap on structured answers is too generous to say how long one will be.
+    cap = cap_for(levers, plan.request) if levers.max_structured_tokens else levers.max_tokens
+    wanted = answer_tokens(plan.request, cap)
     return min(wanted, target.profile.max_output_tokens or wanted)
 
 

@@ -65,6 +65,7 @@ class Plan(Generic[R]):
         self.trimmed_tokens = 0
         self.limit: int | None = None  # the output limit that the gateway checks
         self.answer_limit: int | None = None  # a lower one for the visible part, beside reasoning
+        self.limit_is_the_caps = False  # the client's own, if it sent one, was higher
         self.limit_is_ours = False  # the client sent none
         self.limit_is_doubled = False  # `max_tokens` was added beside `max_completion_tokens`
         self.learned_profile: Profile | None = None  # the model's, with what this team has seen

@@ -14,6 +14,7 @@ from gateway.levers.plan import Plan
 from gateway.lru import LRU
 from gateway.policy.compiled import Model
 from gateway.policy.profiles import Profile
+from gateway.records.measures import AT_THE_LIMIT
 from gateway.settings import MB
 from gateway.store.base import EntryKind, StoreError
 from gateway.store.buffered import BufferedStore
@@ -27,6 +28,7 @@ _KIND: Final = EntryKind("reasoning-model/1", room=4 * MB)
 _STORED_S: Final = 7 * 86400
 _SHARE_INTERVAL_S: Final = 1
 _MODELS_PER_TEAM: Final = 128
+_FEW_TOKENS: Final = 16
 
 
 class Reasoners:
@@ -51,20 +53,22 @@ class Reasoners:
         )
         return profile.model_copy(update={"reasoning": True, "default_effort": effort})
 
-    def learn(self, plan: Plan[Generation], reply: Reply) -> None:
-        if not (reply.has_reasoning or reply.usage.reasoning):
-            return
+    def learn(self, plan: Plan[Generation], reply: Reply) -> bool:
+        """Return whether the reply shows reasoning that the plan did not allow for."""
+        if not (reply.has_reasoning or reply.usage.reasoning or _is_spent_unseen(plan, reply)):
+            return False
         body = plan.request.body
         was_asked = reasoning.levels(body) or reasoning.budgets(body) or reasoning.switch(body)
         if was_asked or plan.profile.states_reasoning:
-            return
+            return False
         if len(self._teams.get(plan.team) or ()) < _MODELS_PER_TEAM:
             log.info("Model %r reasons, as a reply to team %r shows.", plan.model.name, plan.team)
             self._unshared.append(f"{_name_of(plan.model)} {plan.team}")
         self._add(plan.team, _name_of(plan.model))
+        return True
 
     async def share(self, store: BufferedStore) -> None:
-        """Finding out can cost an empty answer, so no other worker or later run should have to."""
+        """Finding out costs a second call, so no other worker or later run should have to."""
         cursor = 0
         while True:
             while self._unshared:
@@ -79,6 +83,12 @@ class Reasoners:
 
     def _add(self, team: str, name: str) -> None:
         self._teams.setdefault(team, LRU(_MODELS_PER_TEAM)).put(name, True)
+
+
+def _is_spent_unseen(plan: Plan[Generation], reply: Reply) -> bool:
+    """A limit of a few tokens can end before any is visible, with no reasoning at all."""
+    is_empty = not reply.has_answer and reply.finish_reason in AT_THE_LIMIT
+    return is_empty and plan.limit is not None and plan.limit > _FEW_TOKENS
 
 
 def _name_of(model: Model) -> str:

@@ -9,13 +9,25 @@ from typing import Any, get_args
 from gateway.errors import GatewayError
 from gateway.lru import LRU
 from gateway.policy.addresses import Address
+from gateway.policy.guards import with_stricter_caps, with_stricter_guards
 from gateway.policy.headers import HeaderFilter
 from gateway.policy.levers import Levers
-from gateway.policy.match import Condition, Facts, Header, Match, either, is_glob, matches_any
+from gateway.policy.match import (
+    Condition,
+    Facts,
+    Header,
+    Match,
+    canonical_name,
+    either,
+    is_glob,
+    matches_any,
+    names_model,
+)
 from gateway.policy.pass_through import PassThrough
 from gateway.policy.problems import Problem, closest
 from gateway.policy.profiles import Api, Profile, built_in_profile, known_kinds
 from gateway.policy.schema import BackendSpec, ModelSpec, SourceSpec, TeamSpec
+from gateway.policy.trial_checks import control_of
 
 DEFAULT_TEAM = "default"
 
@@ -104,49 +116,68 @@ class Model:
         return replica.url(path, query)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Rule:
     name: str
+    place: int  # in `Policy.rules`
     match: Match
-    levers: Levers  # with the defaults merged in
+    levers: Levers  # those in force, with the defaults merged in
+    own: Levers  # the keys that the rule itself sets
+    written: Levers  # the same over the defaults, with nothing filled in
+    fallback_caps: Levers  # the caps that hold while its own are switched off
     conditions: tuple[Condition, ...] = ()  # on the request itself
 
-    def matches(self, team: str, model: Model) -> bool:
-        """Whether it is for this team and model, whatever its conditions."""
-        return matches_any(team, self.match.team) and self._is_for(model)
+    @cached_property
+    def control(self) -> Levers:
+        """Its levers without those on trial."""
+        return control_of(self.levers, self.fallback_caps) if self.levers.trial else self.levers
+
+    @property
+    def only_observes(self) -> bool:
+        return self.levers.mode == "observe"
+
+    def with_guards_of(self, other: "Rule") -> "Rule":
+        levers = with_stricter_guards(self.levers, other.control)
+        fallback_caps = with_stricter_caps(self.fallback_caps, other.control)
+        return replace(self, levers=levers, fallback_caps=fallback_caps)
 
     def why_not(self, team: str, model: Model, facts: Facts) -> list[str]:
         """Every part of its `match` that a request fails."""
         reasons = []
         if not matches_any(team, self.match.team):
             reasons.append(f"it is for team {either(self.match.team)}, not '{team}'")
-        if not self._is_for(model):
+        if not self.is_for(model):
             reasons.append(f"it is for model {either(self.match.model)}, not '{model.name}'")
         return reasons + [c.why_not(facts) for c in self.conditions if not c.holds(facts)]
 
-    def _is_for(self, model: Model) -> bool:
+    def is_for(self, model: Model) -> bool:
         patterns = self.match.model
-        return matches_any(model.name, patterns) or matches_any(model.backend_name, patterns)
+        return matches_any(model.name, patterns) or names_model(model.backend_name, patterns)
 
 
-def first_that_holds(rules: tuple[Rule, ...], facts: Facts) -> Rule:
-    """Among those of `Policy.rules_for`."""
+def first_that_holds(rules: tuple[Rule, ...], facts: Facts | None) -> Rule:
+    """Among those of `Policy.rules_for`. With no facts, no condition holds.
+
+    A rule that only observes keeps the guards of the rule whose requests it takes.
+    """
+    observing = None
     for rule in rules:
         for condition in rule.conditions:
-            if not condition.holds(facts):
+            if facts is None or not condition.holds(facts):
                 break
         else:
-            return rule
+            if not rule.only_observes or rule is rules[-1]:
+                return observing.with_guards_of(rule) if observing else rule
+            observing = observing or rule
     raise AssertionError("the last rule has no conditions")
 
 
 def enforced_rules(rules: tuple[Rule, ...], team: str) -> Iterator[Rule]:
-    """Every rule that some request of this team can meet, unless it only observes."""
+    """Every rule whose levers some request of this team can meet."""
     for rule in rules:
         if matches_any(team, rule.match.team):
-            if rule.levers.mode == "enforce":
-                yield rule
-            if "*" in rule.match.model and not rule.conditions:
+            yield rule
+            if "*" in rule.match.model and not (rule.conditions or rule.only_observes):
                 return
 
 
@@ -181,7 +212,16 @@ class Policy:
     # Known keys, so the policy bounds it. A dictionary compares them only if their hashes agree.
     _met: dict[bytes, Caller] = field(default_factory=dict, repr=False)
     _unlisted: LRU[tuple[Backend, str], Model] = field(default_factory=lambda: LRU(1024))
-    _matched: LRU[tuple[str, str], tuple[Rule, ...]] = field(default_factory=lambda: LRU(65536))
+
+    @cached_property
+    def _matched(self) -> LRU[tuple[str, str], tuple[Rule, ...]]:
+        """It is no field, so that a copy of the policy with other kinds or rules starts afresh."""
+        return LRU(65536)
+
+    @property
+    def team_names(self) -> tuple[str, ...]:
+        """With no teams, every caller is of the default one."""
+        return self.teams or (DEFAULT_TEAM,)
 
     @cached_property
     def lacked_apis(self) -> frozenset[Api]:
@@ -277,19 +317,49 @@ class Policy:
         return model
 
     def rules_for(self, team: str, model: Model) -> tuple[Rule, ...]:
-        """The rules that such a request can meet, in order. Only the last has no conditions."""
+        """The rules that such a request can meet, in order. The last has no conditions."""
         rules = self._matched.get((team, model.name))
         if rules is None:
-            by_team, rules = self._places_by_team, ()
-            for place in sorted({*by_team.get(team, ()), *by_team[None]}):
-                if (rule := self.rules[place]).matches(team, model):
-                    rules += (rule,)
-                    if not rule.conditions:
-                        break
-            self._matched.put((team, model.name), rules)
+            self._matched.put((team, model.name), rules := self._find_rules(team, model))
         return rules
 
     def rule_for(self, team: str, model: Model, facts: Facts | None = None) -> Rule:
         """With no facts, the rule for a request that meets no rule's conditions."""
-        rules = self.rules_for(team, model)
-        return rules[-1] if facts is None else first_that_holds(rules, facts)
+        return first_that_holds(self.rules_for(team, model), facts)
+
+    def _find_rules(self, team: str, model: Model) -> tuple[Rule, ...]:
+        by_team, spellings = self._places_by_team, [model, *self._listed_as(model)]
+        places = sorted({*by_team.get(team, ()), *by_team[None]})
+        ours = [r for r in map(self.rules.__getitem__, places) if matches_any(team, r.match.team)]
+        rules: list[Rule] = []
+        passed_over: list[Rule] = []
+        for rule in ours:
+            (rules if any(map(rule.is_for, spellings)) else passed_over).append(rule)
+            if rules and rules[-1] is rule and not (rule.conditions or rule.only_observes):
+                break
+        is_named = len(spellings) > 1 or any("*" not in rule.match.model for rule in rules)
+        if not is_named and self._may_be_any_model(model):
+            for other in passed_over:
+                if not other.conditions and self._may_be_served_by(other, model.backend):
+                    rules = [rule.with_guards_of(other) for rule in rules]
+        return tuple(rules)
+
+    def _listed_as(self, model: Model) -> list[Model]:
+        """The listed models that an unlisted name is another spelling of."""
+        if model.name in self.models:
+            return []
+        name = canonical_name(model.name)
+        return [
+            listed
+            for listed in self.models.values()
+            if listed.backend is model.backend
+            and name in (canonical_name(listed.name), canonical_name(listed.backend_name))
+        ]
+
+    def _may_be_any_model(self, model: Model) -> bool:
+        """A stored prompt names its own model, and some servers answer to any name."""
+        return model.name not in self.models and (not model.name or model.profile.serves_any_name)
+
+    def _may_be_served_by(self, rule: Rule, backend: Backend) -> bool:
+        listed = [model for model in self.models.values() if rule.is_for(model)]
+        return not listed or any(model.backend is backend for model in listed)

@@ -6,19 +6,22 @@ import json
 import re
 from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
 
 from pydantic import SecretStr
 
+from gateway.levers.catalog import with_key
 from gateway.policy.compiled import Backend, Caller, Model, Policy, Rule, key_digest
 from gateway.policy.document import Document
 from gateway.policy.escapes import escapes_in
-from gateway.policy.levers import Levers
+from gateway.policy.guards import CAP_KEYS
+from gateway.policy.levers import Levers, ObservingLevers
 from gateway.policy.lint import notes_for, warnings_for
 from gateway.policy.match import Match
 from gateway.policy.problems import Location, PolicyError, Problem, suggestion
 from gateway.policy.profiles import GENERIC, kind_of_host, known_kinds
 from gateway.policy.schema import BackendSpec, PolicySpec, SourceSpec
-from gateway.policy.trial_checks import control_of, faults_of_trial
+from gateway.policy.trial_checks import control_of, faults_of_trial, with_trial_levers_named
 
 DEFAULT_RULE = "default"
 _SOURCE_KEYS = {"folder": ["path"], "http": ["url"], "vector_store": ["backend", "id"]}
@@ -61,7 +64,10 @@ class _Compiler:
             is_open=not spec.teams,
             warnings=tuple(self._document.problem(at, text, "warning") for at, text in warnings),
         )
-        found = (*notes_for(rules, spec), *escapes_in(policy))
+        escapes = list(escapes_in(policy))
+        if refused := [self._document.problem(e.at, e.text) for e in escapes if e.is_refused]:
+            raise PolicyError(refused)
+        found = (*notes_for(rules, spec), *((escape.at, escape.text) for escape in escapes))
         notes = tuple(self._document.problem(at, text, "note") for at, text in found)
         return replace(policy, notes=notes)
 
@@ -121,30 +127,43 @@ class _Compiler:
 
     def _rules(self) -> tuple[Rule, ...]:
         defaults = self._spec.defaults
-        self._check_references(("defaults",), defaults)
-        for fault in faults_of_trial(defaults, defaults, is_rule=False):
-            self._error(("defaults", "trial", "levers"), fault)
+        default = self._rule(("defaults",), DEFAULT_RULE, Match(), defaults, None)
         rules: dict[str, Rule] = {}
         for index, spec in enumerate(self._spec.rules):
             at, name = ("rules", index), spec.name or f"rule-{index + 1}"
             if name in rules:
                 self._error((*at, "name"), f"another rule is already called '{name}'")
-            levers = defaults.overridden_by(spec)
-            rules[name] = Rule(name, spec.match, levers, spec.match.conditions())
-            self._check_references(at, spec)
-            for fault in faults_of_trial(spec, levers, is_rule=True):
-                self._error((*at, "trial", "levers"), fault)
-            self._check_complete(at, rules[name].levers)
-            self._check_control(at, levers)
-        self._check_complete(("defaults",), defaults)
-        self._check_control(("defaults",), defaults)
-        return (*rules.values(), Rule(DEFAULT_RULE, Match(), defaults))
+            rules[name] = self._rule(at, name, spec.match, spec, default)
+        return (*rules.values(), default)
 
-    def _check_control(self, at: Location, levers: Levers) -> None:
+    def _rule(
+        self, at: Location, name: str, match: Match, own: Levers, default: Rule | None
+    ) -> Rule:
+        """`default` is None for the rule that holds the defaults themselves."""
+        written = default.written.overridden_by(own) if default else own
+        defaults = default.levers.if_enforced if default else None
+        levers = with_trial_levers_named(written, own, defaults)
+        is_stated = "max_structured_tokens" in written.model_fields_set
+        if is_stated and not written.max_structured_tokens:  # `false` leaves them under the cap
+            levers = with_key(levers, "max_structured_tokens", written.max_tokens)
+        # What holds without this rule. A lever that `defaults` has on trial is not part of it.
+        inherited = default.control if default else Levers()
+        has_own_cap = not own.model_fields_set.isdisjoint(CAP_KEYS)
+        fallback_caps = inherited if has_own_cap else Levers()
+        self._check_references(at, own)
+        self._check_complete(at, levers)
+        for fault in faults_of_trial(own, levers, is_rule=default is not None):
+            self._error((*at, "trial", "levers"), fault)
         if levers.trial and levers.trial.control.retrieval:
-            own = Levers.model_construct(retrieval=control_of(levers).retrieval)
-            self._check_references((*at, "trial", "control"), own)
-            self._check_complete((*at, "trial", "control"), own)
+            control = Levers.model_construct(retrieval=control_of(levers, fallback_caps).retrieval)
+            self._check_references((*at, "trial", "control"), control)
+            self._check_complete((*at, "trial", "control"), control)
+        if levers.mode == "observe":
+            in_force: dict[str, Any] = dict(inherited) | {"mode": "observe", "trial": None}
+            in_force["observed"] = with_key(levers, "mode", "enforce")
+            levers = ObservingLevers.model_construct(**in_force)
+        place = int(at[1]) if default else len(self._spec.rules)
+        return Rule(name, place, match, levers, own, written, fallback_caps, match.conditions())
 
     def _check_references(self, at: Location, levers: Levers) -> None:
         spec = self._spec
@@ -183,8 +202,6 @@ class _Compiler:
         for team, spec in self._spec.teams.items():
             if spec.report and not spec.webhook:
                 self._error(("teams", team, "report"), "needs a `webhook` to be sent to")
-            if not spec.keys:
-                self._error(("teams", team, "keys"), "needs at least one key")
             for index, key in enumerate(spec.keys):
                 at = ("teams", team, "keys", index)
                 holder = callers.setdefault(self._digest(at, key), Caller(team)).team
@@ -222,7 +239,7 @@ def _hash_of(spec: PolicySpec, backends: dict[str, Backend], rules: tuple[Rule, 
         (
             rule.name,
             rule.match.meaning(),
-            rule.levers.model_dump(mode="json", exclude_defaults=True),
+            rule.written.model_dump(mode="json", exclude_defaults=True),
         )
         for rule in rules
     ]

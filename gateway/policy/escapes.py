@@ -1,39 +1,50 @@
-"""Notes on rules by which a client can get out of a cap or of moderation.
+"""Rules by which a client can get out of a cap or of moderation.
 
 The key alone decides the team, but the client writes the rest of its request. So whatever a rule
 with conditions allows, any of the team's clients can have, and whatever it demands, they can avoid.
+A way out that the operator has not plainly given is refused, and one that they have is noted.
 """
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from gateway.policy.compiled import DEFAULT_TEAM, Model, Policy, Rule
-from gateway.policy.levers import Levers, Moderation
-from gateway.policy.lint import Finding
-from gateway.policy.match import Match, matches_any
+from gateway.policy.compiled import DEFAULT_TEAM, Model, Policy, Rule, first_that_holds
+from gateway.policy.guards import checks_less
+from gateway.policy.levers import Levers
+from gateway.policy.match import Match, matches_any, names_model
+from gateway.policy.problems import Location
 
-_NO_LEVERS = Levers()
+_CLAIMS = ("label", "headers")  # conditions that a client can meet without changing its request
 
 
-def escapes_in(policy: Policy) -> Iterator[Finding]:
-    """One note for each rule and cause, which names the first team that it holds for."""
+class Escape(NamedTuple):
+    at: Location
+    text: str
+    is_refused: bool
+
+
+def escapes_in(policy: Policy) -> Iterator[Escape]:
+    """One for each rule and cause, which names the first team that it holds for."""
     if not policy.has_conditions:
         return
-    places = {rule: place for place, rule in enumerate(policy.rules)}
-    said: set[tuple[Rule, Rule | str]] = set()
+    compared: set[tuple[int, int]] = set()
+    said: set[tuple[int, str]] = set()
     models = _one_model_of_each_kind(policy)
     for team in policy.teams or (DEFAULT_TEAM,):
-        for *conditional, usual in {policy.rules_for(team, model): None for model in models}:
-            for rule in conditional:
-                if (rule, usual) in said:
+        for rules in {policy.rules_for(team, model): None for model in models}:
+            usual = first_that_holds(rules, None)
+            for rule in rules:
+                pair = rule.place, usual.place
+                if not rule.conditions or rule.only_observes or pair in compared:
                     continue
-                said.add((rule, usual))
-                for cause, text in _escapes(
-                    rule, usual, team, is_default=usual is policy.rules[-1]
-                ):
-                    if (rule, cause) not in said:
-                        said.add((rule, cause))
-                        yield ("rules", places[rule], "match"), text
+                compared.add(pair)
+                is_default = usual.place == policy.rules[-1].place
+                whose = "the defaults" if is_default else f"rule '{usual.name}'"
+                for cause, text, is_refused in _escapes(rule, usual, team, whose):
+                    if (rule.place, cause) not in said:
+                        said.add((rule.place, cause))
+                        yield Escape(("rules", rule.place, "match"), text, is_refused)
 
 
 def _one_model_of_each_kind(policy: Policy) -> list[Model]:
@@ -43,43 +54,55 @@ def _one_model_of_each_kind(policy: Policy) -> list[Model]:
     if policy.default_backend:
         models += map(policy.model, patterns)
     kinds = {
-        tuple(matches_any(m.name, (p,)) or matches_any(m.backend_name, (p,)) for p in patterns): m
+        tuple(matches_any(m.name, (p,)) or names_model(m.backend_name, (p,)) for p in patterns): m
         for m in models
     }
     return list(kinds.values())
 
 
-def _escapes(rule: Rule, usual: Rule, team: str, *, is_default: bool) -> Iterator[tuple[str, str]]:
+def _escapes(rule: Rule, usual: Rule, team: str, whose: str) -> Iterator[tuple[str, str, bool]]:
     """`usual` is the rule for the team's requests that meet no rule's conditions."""
-    own, others = _in_force(rule.levers), _in_force(usual.levers)
-    whose = "the defaults" if is_default else f"rule '{usual.name}'"
-    keys = " and ".join(condition.key for condition in rule.conditions)
-    caps = list(zip(_caps(own, rule.match), _caps(others, rule.match), strict=True))
-    looser = {
-        "the cap": any(ours > theirs for ours, theirs in caps),
-        "moderation": _checks_less(own.moderation, others.moderation),
-    }
+    own, others = rule.levers, usual.control
+    keys = [condition.key for condition in rule.conditions]
+    claims = [key for key in keys if key.startswith(_CLAIMS)]
+    caps = [
+        pair
+        for arm in (own, rule.control)
+        for pair in zip(_caps(arm, rule.match), _caps(others, rule.match), strict=True)
+    ]
+    is_less_checked = checks_less(own.moderation, others.moderation)
+    looser = {"the cap": any(ours > theirs for ours, theirs in caps), "moderation": is_less_checked}
     if escaped := " and ".join(guard for guard, is_looser in looser.items() if is_looser):
+        ends_cap = bool(claims) and any(math.inf == ours > theirs for ours, theirs in caps)
+        # Choosing an API is like choosing a model: the operator has exempted all who use it.
+        ends_moderation = is_less_checked and keys != ["api"]
+        is_for_all = any(not pattern.strip("*?") for pattern in rule.match.team)
+        if ends_moderation and "moderation" not in rule.own.model_fields_set:
+            remedy = "give the rule that `moderation` too, or write `moderation: false`"
+            remedy += " and name its teams under match.team" if is_for_all else ""
+        elif is_for_all and (ends_cap or ends_moderation):
+            remedy = "name the teams that may do so under match.team"
+            remedy += ", or give the rule a cap" if not ends_moderation else ""
+        else:
+            remedy = ""
         yield (
-            escaped,
-            f"a client chooses its {keys}, so by rule '{rule.name}' any client of team '{team}'"
-            f" can escape {escaped} of {whose}; give trusted clients a team of their own",
+            escaped + remedy,
+            f"a client chooses its {' and '.join(keys)}, so by rule '{rule.name}' any client of"
+            f" team '{team}' can escape {escaped} of {whose};"
+            f" {remedy or 'give trusted clients a team of their own'}",
+            bool(remedy),
         )
-    named = " or ".join(c.key for c in rule.conditions if c.key.startswith(("label", "headers")))
     only_here = {
         "the cap": any(ours < theirs == math.inf for ours, theirs in caps),
         "moderation": own.moderation is not None and others.moderation is None,
     }
-    if named and (avoided := " and ".join(guard for guard, is_so in only_here.items() if is_so)):
+    if claims and (avoided := " and ".join(guard for guard, is_so in only_here.items() if is_so)):
         yield (
             f"only {avoided}",
-            f"a client of team '{team}' that leaves out its {named} escapes {avoided} of rule"
-            f" '{rule.name}', since there is none in {whose}",
+            f"a client of team '{team}' that leaves out its {' or '.join(claims)} escapes {avoided}"
+            f" of rule '{rule.name}', since there is none in {whose}",
+            False,
         )
-
-
-def _in_force(levers: Levers) -> Levers:
-    return _NO_LEVERS if levers.mode == "observe" else levers
 
 
 def _caps(levers: Levers, match: Match) -> Iterator[float]:
@@ -87,15 +110,4 @@ def _caps(levers: Levers, match: Match) -> Iterator[float]:
     if not match.structured:  # `tool_choice: none` makes a plain answer of one with tools
         yield levers.max_tokens or math.inf
     if not (match.structured is False and match.tools is False):
-        yield levers.max_structured_tokens or levers.max_tokens or math.inf
-
-
-def _checks_less(ours: Moderation | None, theirs: Moderation | None) -> bool:
-    if ours is None or theirs is None:
-        return theirs is not None
-    return (
-        (theirs.output and not ours.output)
-        or (theirs.on_error, ours.on_error) == ("block", "allow")
-        or not set(ours.ignore) <= set(theirs.ignore)
-        or any(ours.thresholds.get(name, 1) > score for name, score in theirs.thresholds.items())
-    )
+        yield levers.structured_cap or math.inf

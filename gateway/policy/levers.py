@@ -29,6 +29,9 @@ from gateway.units import parse_duration
 
 Step = Literal["skip_rerank", "fewer_passages", "lower_effort", "trim", "faster_model", "lower_cap"]
 
+# Half of a JSON object or a tool call is of no use, so `max_tokens` alone leaves them this much.
+STRUCTURED_TOKENS = 16_384
+
 BREVITY = "Be brief. Give the answer first, and leave out preamble, repetition and closing offers."
 
 
@@ -183,11 +186,14 @@ class Trial(TrialSpec):
 
 class Levers(Section):
     mode: Keyword[Literal["enforce", "observe"]] = "enforce"
-    """`observe` records what would change, and changes nothing."""
+    """`observe` records what the rule's own levers would change. Inherited ones stay in force."""
     max_tokens: OrOff[Count] = None
     """The longest answer, in tokens."""
     max_structured_tokens: OrOff[Count] = None
-    """Takes the place of `max_tokens` where the answer is JSON or may be a tool call."""
+    """Takes the place of `max_tokens` where the answer is JSON or may be a tool call.
+
+    Left out, it is 16,384 or `max_tokens`, whichever is more. With `false` it is `max_tokens`.
+    """
     reasoning_headroom: OrOff[Count] = None
     """Tokens added to the cap while a model reasons. By default it follows the effort."""
     brevity: Annotated[
@@ -243,3 +249,25 @@ class Levers(Section):
     def faster_model(self) -> str | None:
         named = (self.budget and self.budget.model, self.route and self.route.simple)
         return next((name for name in (*named, *(self.fallback or ())) if name), None)
+
+    @property
+    def structured_cap(self) -> int | None:
+        """The longest answer that is JSON or may be a tool call."""
+        if self.max_structured_tokens or not self.max_tokens:
+            return self.max_structured_tokens
+        return max(self.max_tokens, STRUCTURED_TOKENS)
+
+    @property
+    def if_enforced(self) -> "Levers":
+        """These levers, or what they would be if the rule did not only observe."""
+        return self
+
+
+class ObservingLevers(Levers):
+    """The levers in force under a rule that only observes, with those that it observes."""
+
+    observed: Levers
+
+    @property
+    def if_enforced(self) -> Levers:
+        return self.observed

@@ -8,8 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 
 from gateway.policy.compiled import DEFAULT_TEAM, Model, Rule, rule_against_batches
-from gateway.policy.levers import Levers
-from gateway.policy.match import covers, implies, is_glob, matches_any
+from gateway.policy.match import covers, implies, is_glob, matches_any, names_model
 from gateway.policy.problems import Location, closest, suggestion
 from gateway.policy.profiles import EFFORTS
 from gateway.policy.schema import PolicySpec
@@ -32,7 +31,7 @@ def warnings_for(
                 cause = f"there is no team '{team}'{suggestion(team, teams)}"
                 yield (*at, "team"), f"rule '{rule.name}' can never match on it: {cause}"
         for model in rule.match.model:
-            unlisted = not any(matches_any(name, (model,)) for name in names)
+            unlisted = not any(names_model(name, (model,)) for name in names)
             if unlisted and not serves_unlisted:
                 cause = f"there is no model '{model}'{suggestion(model, models)}"
                 yield (*at, "model"), f"rule '{rule.name}' can never match on it: {cause}"
@@ -66,38 +65,10 @@ def _refused_batches(rules: tuple[Rule, ...], spec: PolicySpec) -> Iterator[Find
 
 def notes_for(rules: tuple[Rule, ...], spec: PolicySpec) -> Iterator[Finding]:
     yield from _refused_batches(rules, spec)
-    defaults = spec.defaults
-    yield from _cut_structured_answers(("defaults",), defaults, defaults)
-    for index, (rule, written) in enumerate(zip(rules, spec.rules, strict=False)):
-        at = ("rules", index)
-        yield from _cut_structured_answers(at, written, rule.levers)
-        guards = [guard for guard in _guards(defaults) if guard in _guards(rule.levers)]
-        if guards and rule.levers.mode == "observe" and defaults.mode != "observe":
-            yield (
-                (*at, "mode"),
-                f"observe also switches off {' and '.join(guards)} from defaults for the requests"
-                f" of rule '{rule.name}'; a `trial`, or `gateway eval`, tries a lever while the"
-                " others stay on",
-            )
-        if rule.levers.trial and rule.levers.mode == "observe":
-            yield (*at, "mode"), f"rule '{rule.name}' only observes, so its trial does not run"
-
-
-def _guards(levers: Levers) -> Iterator[str]:
-    if levers.max_tokens or levers.max_structured_tokens:
-        yield "the cap"
-    if levers.moderation:
-        yield "moderation"
-
-
-def _cut_structured_answers(at: Location, written: Levers, merged: Levers) -> Iterator[Finding]:
-    """Said where the cap is written, and not again for each rule that inherits it."""
-    if written.max_tokens and "max_structured_tokens" not in merged.model_fields_set:
-        yield (
-            (*at, "max_tokens"),
-            f"JSON answers and tool calls are cut off at {written.max_tokens} tokens too, and then"
-            " cannot be parsed; set max_structured_tokens to give them a cap of their own",
-        )
+    for rule in rules[:-1]:
+        if rule.written.trial and rule.only_observes:
+            said = f"rule '{rule.name}' only observes, so its trial does not run"
+            yield ("rules", rule.place, "mode"), said
 
 
 def _shadowing(
@@ -124,7 +95,7 @@ def _shadowing(
 
 
 def _unreachable_effort(at: Location, rule: Rule, models: Mapping[str, Model]) -> Iterator[Finding]:
-    ceiling = rule.levers.max_effort
+    ceiling = rule.written.max_effort
     for model in (models[name] for name in rule.match.model if name in models):
         lowest = min(map(EFFORTS.index, model.profile.efforts), default=0)
         if ceiling and model.profile.reasoning and lowest > EFFORTS.index(ceiling):

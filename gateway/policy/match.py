@@ -1,6 +1,7 @@
 """A rule's `match`: its keys, and the conditions that it puts on the request itself."""
 
 import hashlib
+import re
 import unicodedata
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -18,10 +19,27 @@ LONGEST_LABEL = 128  # characters
 LABEL_HEADER = b"x-gateway-label"
 
 _APIS: tuple[str, ...] = get_args(Api)
+# What a backend reads past in a model's name: Ollama's default registry, namespace and tag,
+# Gemini's `models/`, and OpenRouter's suffixes, which only choose how the same model is served.
+_NAME_PREFIX = re.compile(r"\A(\w+://)?(registry\.ollama\.ai/)?(library/|models/)?")
+_NAME_SUFFIX = re.compile(r"(:(latest|local|nitro|floor|online|exacto))*(@sha256[:-]\w+)?\Z")
 
 
 def matches_any(name: str, patterns: tuple[str, ...]) -> bool:
     return any(name == p or (is_glob(p) and fnmatchcase(name, p)) for p in patterns)
+
+
+def canonical_name(model: str) -> str:
+    """The same for every spelling under which a backend serves one model."""
+    return _NAME_SUFFIX.sub("", _NAME_PREFIX.sub("", model.strip().casefold()))
+
+
+def names_model(model: str, patterns: tuple[str, ...]) -> bool:
+    """Like `matches_any`, for a backend's name for a model in any of its spellings."""
+    name = canonical_name(model)
+    wanted = tuple(p.casefold() if is_glob(p) else canonical_name(p) for p in patterns)
+    spellings = (name, model.casefold(), name if ":" in name else f"{name}:latest")
+    return any(matches_any(spelling, wanted) for spelling in spellings)
 
 
 def is_glob(pattern: str) -> bool:
@@ -110,7 +128,7 @@ class Match(Section):
     team: Many[Name] = ("*",)
     """A name, a glob or a list of them."""
     model: Many[Name] = ("*",)
-    """A name, a glob or a list of them. The backend's name for a model matches too."""
+    """A name, a glob or a list of them. The backend's name for a model matches too, in any case."""
     label: Annotated[Many[_LabelPattern], AfterValidator(_not_empty)] = ()
     """The client's `x-gateway-label` or `metadata.gateway_label`: a name, a glob or a list."""
     api: Annotated[Many[_ApiPattern], AfterValidator(_not_empty)] = ()

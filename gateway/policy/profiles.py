@@ -49,6 +49,8 @@ class Profile(Section):
     """The header that carries the backend's key."""
     messages_prefix: OrOff[Name] = None
     """What comes before `/v1/messages` in the path, where that API has a base URL of its own."""
+    serves_any_name: bool = False
+    """The server answers with its one model whatever is asked for."""
     tools: bool = False
     """The model is known to call tools well."""
     vision: bool = False

@@ -69,7 +69,6 @@ azure:
 anthropic:
   hosts: api.anthropic.com
   priced_as: anthropic
-  pass_headers: anthropic-user-profile-id
   always_versioned: true # its SDKs take a base URL without /v1, and people copy it from them
   auth_header: x-api-key
   apis: messages
@@ -175,6 +174,7 @@ vllm:
 
 sglang:
   owned_by: sglang
+  serves_any_name: true
   limit_fields: *either
   zero_limit: unlimited # on Chat; its other APIs refuse 0
   stream_logprobs: true
@@ -187,6 +187,7 @@ sglang:
 
 llamacpp:
   owned_by: llamacpp
+  serves_any_name: true
   limit_fields: *either
   zero_limit: nothing
   stream_logprobs: true

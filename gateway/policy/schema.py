@@ -92,7 +92,7 @@ class Limits(Section):
 
 class TeamSpec(Section):
     keys: Many[Secret]
-    """The team's keys, each in the clear or as `sha256:HEX`."""
+    """The team's keys, each in the clear or as `sha256:HEX`. With none, it is locked out."""
     priority: Keyword[Literal["interactive", "batch"]] = "interactive"
     limits: OrOff[Limits] = None
     webhook: OrOff[Webhook] = None

@@ -67,7 +67,7 @@ class Compare(Section):
 
 class TrialSpec(Section):
     levers: Many[Keyword[Name]] = ()
-    """The levers on trial. By default, each of the rule's that can change an answer."""
+    """The levers on trial. By default, each that the rule itself sets and can change an answer."""
     share: Share = 0.05
     """How many conversations get them. The rest are the control, and 0% only compares."""
     unit: Keyword[Literal["conversation", "user"]] = "conversation"
@@ -76,4 +76,4 @@ class TrialSpec(Section):
     """By how much worse answers may outnumber better ones, as a share of all pairs."""
     compare: Compare = Compare()
     promote: bool = False
-    """Once the levers have passed, give them to 95% of conversations."""
+    """Raise the share in steps as the pairs come in, and to 95% once the levers have passed."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from functools import partial
 
-from gateway.levers.cap import note_structured
+from gateway.levers.cap import may_start_over, note_structured
 from gateway.levers.plan import Plan
 from gateway.levers.prefix.diagnosis import Destination
 from gateway.proxy.exchange import After, Exchange
@@ -12,6 +12,7 @@ from gateway.proxy.planner import Planner
 from gateway.proxy.refusals import left_out
 from gateway.proxy.responder import Responder
 from gateway.records.generation import steady_rate
+from gateway.records.measures import AT_THE_LIMIT
 from gateway.records.timeline import now
 from gateway.upstream.attempt import Attempt
 from gateway.upstream.dispatch import Dispatch
@@ -39,18 +40,14 @@ class ModelCall:
 
     async def run(self, plan: Plan[Generation]) -> Attempt:
         """Return the attempt to relay. For a buffered client it has been read to its end."""
-        exchange, started = self._exchange, now()
+        exchange = self._exchange
         self.keeps_answer = exchange.keeps_answer
-        self._fallbacks = Fallbacks(exchange, self._asked, plan, self._planner, self._dispatch)
         self._responder.on_silence = self._let_events_flow
         exchange.after(After.RELEASE, _finish_attempt)
         exchange.after(After.MEASURE, self._learn)
-        if exchange.is_large:
-            first = await exchange.compute(partial(self._fallbacks.placed, plan))
-        else:
-            first = self._dispatch.placed(plan)
-        exchange.timeline.worked(started)
-        attempt = await self._dispatch.generate(first, self._fallbacks, self)
+        attempt = await self._generate(plan)
+        if self._lacks_room_to_reason(attempt):
+            attempt = await self._start_over(attempt)
         if self.record.hedged:
             outcome = "won" if attempt.is_hedge else "lost"
             exchange.decide("hedge", outcome, f"a second call was sent, and {outcome}")
@@ -62,6 +59,42 @@ class ModelCall:
             exchange.is_second_best = True
         exchange.set_plan(plan)
         exchange.set_call(attempt.call, attempt)
+
+    async def _generate(self, plan: Plan[Generation]) -> Attempt:
+        exchange, started = self._exchange, now()
+        self._fallbacks = Fallbacks(exchange, self._asked, plan, self._planner, self._dispatch)
+        if exchange.is_large:
+            first = await exchange.compute(partial(self._fallbacks.placed, plan))
+        else:
+            first = self._dispatch.placed(plan)
+        exchange.timeline.worked(started)
+        return await self._dispatch.generate(first, self._fallbacks, self)
+
+    def _lacks_room_to_reason(self, attempt: Attempt) -> bool:
+        """Whether a model that was not known to reason is spending the cap on its thoughts."""
+        plan, reply = attempt.target.plan, attempt.reply
+        is_whole = reply.finish_reason not in AT_THE_LIMIT if reply.ended else reply.has_answer
+        if is_whole or not plan.limit_is_the_caps or attempt.relay_early:
+            return False
+        return may_start_over(plan.request) and self._planner.reasoners.learn(plan, reply)
+
+    async def _start_over(self, first: Attempt) -> Attempt:
+        """The client has had nothing yet, so it gets only the second answer."""
+        exchange, sent, calls = self._exchange, first.target.plan, self.record.attempts
+        first.finish()
+        first.call.close()
+        model = sent.model if sent.is_moved and not sent.is_routed else None
+
+        def plan_again() -> Plan[Generation]:
+            plan = self._planner.plan_again(sent, sent.levers, model)
+            plan.take_passages_of(sent)
+            return plan
+
+        exchange.set_plan(plan := await exchange.compute(plan_again))
+        exchange.decide("headroom", None, f"'{sent.model.name}' reasons, so it was asked again")
+        attempt = await self._generate(plan)
+        self.record.attempts += calls
+        return attempt
 
     async def _let_events_flow(self) -> None:
         """After a long silence, stop holding back what the backend sends before its first token.

@@ -1,11 +1,11 @@
 """Deciding what to send, and to which model. No I/O, so `gateway explain` runs this very code."""
 
 from collections.abc import Callable, Sequence
-from typing import Final, TypeVar
+from typing import TypeVar
 
 from gateway.errors import GatewayError, bad_field
 from gateway.levers.cap import apply_cap, ask_for_brevity
-from gateway.levers.catalog import EDITS, switched_off
+from gateway.levers.catalog import EDITS, switched_off, with_key
 from gateway.levers.effort import apply_effort
 from gateway.levers.fit import answer_tokens_on, move, obstacle
 from gateway.levers.hints import ask_for_parallel_tools, ask_for_reasoning_summary
@@ -38,8 +38,6 @@ from gateway.wire.translations import for_backend, is_redrafted, serves
 from gateway.wire.unsupported import fields_used, path_of
 
 R = TypeVar("R", bound=Request)
-
-_NO_LEVERS: Final = Levers()
 
 
 class Planner:
@@ -77,15 +75,16 @@ class Planner:
         _check_api(model, request)
         plan = Plan(policy, team, levers, model, request, record.levers, record.reasons, headers)
         if levers.mode == "observe":
-            plan.decide("mode", "observe", "levers are recorded and change nothing")
+            plan.decide("mode", "observe", "the rule's own levers are recorded and change nothing")
+            observed = levers.if_enforced
             plan.dry_run = Plan(
-                policy, team, levers, model, request, record.observed, record.reasons, headers
+                policy, team, observed, model, request, record.observed, record.reasons, headers
             )
             try:
                 self._apply_levers(plan.dry_run, timeline)
             except GatewayError:
                 plan.dry_run = None  # it would have been refused, and its tag says why
-            plan.levers = _NO_LEVERS
+            plan.levers = with_key(levers, "mode", "enforce")  # so no later plan observes again
         if holder:
             _continue_on(plan, holder)
         self._apply_levers(plan, timeline, may_route=not holder)
@@ -213,7 +212,8 @@ def team_for(policy: Policy, named: object, model: Model, facts: Facts | None = 
     """The team that is named, or else the first with a rule for this request."""
     teams = policy.teams or (DEFAULT_TEAM,)
     if named is None:
-        ruled = (t for t in teams if policy.rule_for(t, model, facts) is not policy.rules[-1])
+        last = policy.rules[-1].place
+        ruled = (t for t in teams if policy.rule_for(t, model, facts).place != last)
         return next(ruled, teams[0])
     if str(named) not in teams:
         raise ValueError(f"there is no team {named!r:.60}{suggestion(str(named), teams)}")

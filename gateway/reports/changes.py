@@ -18,14 +18,12 @@ from gateway.policy.levers import Levers
 from gateway.policy.match import matches_any
 from gateway.policy.problems import PolicyError
 from gateway.policy.team_rule import set_for_team
-from gateway.policy.trial_checks import levers_on_trial
+from gateway.policy.trials import EQUAL
 from gateway.reports.schema import Advice, Report, TeamReport
 from gateway.settings import Settings
 from gateway.store.base import Snapshot
+from gateway.trials.exposure import BLOCKED_SHARE
 
-_TRIAL_SHARE = 0.5  # arms of equal size show a difference soonest
-# These servers cache one prompt for each slot, so every control request undoes the prefix lever.
-_FEW_CACHED_PROMPTS, _SHARE_FOR_A_PREFIX_THERE = ("ollama", "llamacpp"), 0.9
 _FASTER = 1.3  # times the decode speed
 _SOUNDS_SMALL = re.compile(r"(?<![a-z])(small|mini|nano|tiny|haiku|flash|lite|luna|fast)(?![a-z])")
 _MOST_TEAMS_ASKED = 50
@@ -43,6 +41,7 @@ class Change:
     rule: str
     is_trial: bool
     share: float
+    judge: str
     ends_trial: bool  # the rule has one already, which must have passed
 
 
@@ -82,6 +81,7 @@ def change_for(
     advice: Advice,
     snapshot: Snapshot,
     share: float | None = None,
+    judge: str | None = None,
 ) -> Change:
     """Raises EditError, in a sentence, where no change is right."""
     if not advice.levers:
@@ -95,20 +95,18 @@ def change_for(
         levers["route"] = {"simple": _small_model(file, used, speed, snapshot)}
     tried = [name for name, lever in ANSWER_CHANGING.items() if lever.is_set_in(levers)]
     is_trial = bool(tried) and advice.lever != "structured_cap"  # which only mends answers
-    if share is None:
-        is_evicted = "prefix" in levers and any(m.backend.kind in _FEW_CACHED_PROMPTS for m in used)
-        share = _SHARE_FOR_A_PREFIX_THERE if is_evicted else _TRIAL_SHARE
+    share = BLOCKED_SHARE if share is None else share
+    # By default it is the model that answers these requests, so their text goes nowhere new.
+    judge = judge or (used[0].name if used else EQUAL)
     if is_trial:
-        levers["trial"] = _trial(tried, levers, rule.levers, used, share)
+        levers["trial"] = _trial(tried, levers, rule.levers, judge, share)
     try:
         text, name = set_for_team(file, rule, team.team, levers)
         file.compile(text)
     except PolicyError as error:
         raise EditError(f"The policy would not be valid: {error.problems[0].message}.") from None
     diff = diff_for_team(file.text, text, team.team, file.path.name)
-    return Change(
-        text, diff, name, is_trial, share, is_trial and bool(levers_on_trial(rule.levers))
-    )
+    return Change(text, diff, name, is_trial, share, judge, is_trial and bool(rule.levers.trial))
 
 
 def _rule_of(file: PolicyFile, team: str, advice: Advice) -> Rule:
@@ -122,7 +120,7 @@ def _rule_of(file: PolicyFile, team: str, advice: Advice) -> Rule:
         raise EditError(f"The policy no longer has a rule '{recorded}' for this team.")
     requests = was.match.model_dump(exclude={"team"})
     rule = next(rule for rule in own if rule.match.model_dump(exclude={"team"}) == requests)
-    if rule.levers.mode == "observe":
+    if rule.only_observes:
         raise EditError(f"Rule '{rule.name}' only observes, so no lever can act under it.")
     return rule
 
@@ -134,10 +132,12 @@ def _missing(wanted: dict[str, Any], has: Levers) -> dict[str, Any]:
         is_made = (has.max_tokens or math.inf) <= levers["max_tokens"]
         if has.brevity:
             del levers["brevity"]
-        if has.max_structured_tokens:
-            del levers["max_structured_tokens"]
-        elif has.max_tokens:  # which has been the cap on those answers too
+        if has.max_tokens and has.structured_cap == has.max_tokens:  # it would fall with it
             levers["max_structured_tokens"] = has.max_tokens
+        elif has.structured_cap:
+            del levers["max_structured_tokens"]
+    elif "max_structured_tokens" in levers:
+        is_made = not has.max_tokens or has.structured_cap != has.max_tokens
     elif "max_effort" in levers:
         is_made = has.max_effort in (levers["max_effort"], "none")
     elif "prefix" in levers:
@@ -163,15 +163,14 @@ def _missing(wanted: dict[str, Any], has: Levers) -> dict[str, Any]:
 
 
 def _trial(
-    tried: list[str], levers: dict[str, Any], has: Levers, used: list[Model], share: float
+    tried: list[str], levers: dict[str, Any], has: Levers, judge: str, share: float
 ) -> dict[str, Any]:
-    """The judge is the model that answers these requests, so their text goes nowhere new."""
     if "rerank" in tried:
         tried = ["rerank"]  # retrieval itself stays as it is
     trial = {
         "levers": tried,
         "share": f"{share * 100:g}%",
-        "compare": {"share": "20%", "judge": used[0].name if used else "equal"},
+        "compare": {"share": "20%", "judge": judge},
         "promote": True,
     }
     control = _as_it_was(levers, has)

@@ -143,8 +143,6 @@ class Predictor:
             self._notes["The policy does not serve the model that was asked for."] += 1
             return recorded
         levers = self._rules.choose(self._policy.rules_for(self._team, asked), record).levers
-        if levers.mode == "observe":
-            levers = Levers()
         self._note_unknowns(record, levers)
         if record.replayed:
             return recorded
@@ -201,7 +199,7 @@ class Predictor:
         self, record: Record, model: Model, levers: Levers, ceiling: Effort | None
     ) -> tuple[int | None, str | None]:
         """The output limit and the effort, from the live planner on a request with no text."""
-        cap = (levers.max_structured_tokens if record.structured else None) or levers.max_tokens
+        cap = levers.structured_cap if record.structured else levers.max_tokens
         key = (model.name, cap, levers.reasoning_headroom, ceiling)
         if (known := self._planned.get((key, record.asked_limit, record.effort))) is not None:
             return known

@@ -85,11 +85,10 @@ def print_report(report: Report, console: Console) -> None:
 
 
 def print_trial(trial: TrialSummary, console: Console) -> None:
-    title = printable(f"{trial.team}: {trials.title(trial)}: {trial.state}")
+    title = printable(f"{trial.team}: {trials.title(trial)}: {trials.state(trial)}")
     console.print(Text(title, style="bold"), end="\n\n")
-    console.print(
-        Padding(Text(f"{trial.reason} {trials.speed(trial)}"), (0, 0, 1, 2), expand=False)
-    )
+    for paragraph in filter(None, (trial.reason, trials.block(trial), trials.speed(trial))):
+        console.print(Padding(Text(paragraph), (0, 0, 1, 2), expand=False))
     for name, value in trials.facts(trial):
         console.print(Text(f"  {name + ':':<27}{printable(value)}"))
     console.print()

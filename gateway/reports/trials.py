@@ -2,19 +2,23 @@
 
 from gateway.reports.content import Table
 from gateway.reports.formatting import UNKNOWN, duration, number, percent
+from gateway.trials import exposure
 from gateway.trials.summary import SIGNAL_NAMES, TrialSummary
 
 NO_TRIALS = "There are no trials. Add `trial` to a rule to try its levers on live traffic."
 
 _ARMS = ("on", "control")
 _SKIPPED = {
-    "no_lever_acted": "no lever acted",
-    "not_repeatable": "may not be sent twice",
-    "second_best": "answered after a failure",
-    "busy": "no slot to spare",
-    "out_of_tokens": "over tokens_per_hour",
-    "other_arm_failed": "the other arm failed",
-    "judge_away": "the judge was away",
+    exposure.NO_LEVER_ACTED: "no lever acted",
+    exposure.NOT_REPEATABLE: "may not be sent twice",
+    exposure.SECOND_BEST: "answered after a failure",
+    exposure.BUSY: "no slot to spare",
+    exposure.OUT_OF_TOKENS: "over tokens_per_hour",
+    exposure.OTHER_ARM_FAILED: "the other arm failed",
+    exposure.JUDGE_AWAY: "the judge was away",
+    exposure.JUDGE_SLOW: "the judge was behind",
+    exposure.REPEAT: "repeated a conversation",
+    exposure.STORE_AWAY: "the store was away",
 }
 
 
@@ -38,13 +42,29 @@ def outcomes(trial: TrialSummary) -> str:
 
 def speed(trial: TrialSummary) -> str:
     if trial.speed is None:
-        return "It is too early to say whether the levers are faster."
+        return "Too few requests have been changed to say whether the levers are faster."
     source = " in the pairs' model calls" if trial.speed.source == "pairs" else ""
+    ttft, total = trial.speed.ttft_interval, trial.speed.total_interval
     return (
-        f"The levers are {'faster' if trial.faster else 'not faster'}{source}: the median first"
-        f" token takes {trial.speed.ttft:.0%} of the control's time, and the whole answer"
-        f" {trial.speed.total:.0%}."
+        f"The levers are {'faster' if trial.faster else 'not surely faster'}{source}: on requests"
+        f" that they act on, the median first token takes {trial.speed.ttft:.0%} ({ttft[0]:.0%} to"
+        f" {ttft[1]:.0%}) of the control's time, and the whole answer {trial.speed.total:.0%}"
+        f" ({total[0]:.0%} to {total[1]:.0%})."
     )
+
+
+def block(trial: TrialSummary) -> str | None:
+    """It follows the trial's reason, which gives the cause."""
+    if trial.blocked_by is None:
+        return None
+    return (
+        f"Until judged pairs come in, the levers reach at most {exposure.BLOCKED_SHARE:.0%} of"
+        f" conversations. {trial.blocked_by.remedy}"
+    )
+
+
+def state(trial: TrialSummary) -> str:
+    return f"{trial.state}, but blocked" if trial.blocked_by else trial.state
 
 
 def facts(trial: TrialSummary) -> list[tuple[str, str]]:

@@ -19,9 +19,25 @@ _MOST_TURNS = 16
 def draw_for(request: Generation, salt: bytes, *, by_user: bool) -> int:
     """A number below DRAWS. The lowest get the levers, so a larger share only adds to them."""
     name = (by_user and _user_of(request)) or _conversation_of(request)
+    return int.from_bytes(_digest(name, salt))
+
+
+def conversation_key(request: Generation, *, by_user: bool) -> str:
+    """The same for the turns of one conversation, and for repeats of one request.
+
+    With `by_user`, two users' conversations that only open alike are told apart.
+    """
+    is_continued = isinstance(request, Conversation) and any(
+        request.role_of(item) == "assistant" for item in request.items[:_MOST_TURNS]
+    )
+    user = _user_of(request) if by_user and is_continued else ""
+    return _digest(_conversation_of(request), _digest(user, b"")).hex()
+
+
+def _digest(name: str, salt: bytes) -> bytes:
     if len(name) > 2 * _END:
         name = f"{name[:_END]}{len(name)}{name[-_END:]}"
-    return int.from_bytes(blake2b(salt + name.encode(errors="replace"), digest_size=6).digest())
+    return blake2b(salt + name.encode(errors="replace"), digest_size=6).digest()
 
 
 def _user_of(request: Generation) -> str:

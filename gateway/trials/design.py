@@ -2,17 +2,19 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from gateway.levers.catalog import Lever
-from gateway.policy.compiled import DEFAULT_TEAM, Model, Policy, Rule
+from gateway.levers.plan import SKIPPED, Plan
+from gateway.policy.compiled import Model, Policy, Rule
 from gateway.policy.levers import Levers, Trial
 from gateway.policy.match import matches_any
-from gateway.policy.trial_checks import control_of, levers_on_trial
+from gateway.policy.trial_checks import levers_on_trial
 from gateway.policy.trials import EQUAL, TrialSpec
 from gateway.trials.state import Terms
+from gateway.wire.request import Request
 
 UNLISTED = ""  # stands for every model that the policy does not list
 
@@ -24,37 +26,54 @@ class Design:
     rule: Rule
     spec: Trial
     tried: tuple[Lever, ...]
-    control: Levers
     terms: Terms
     # Of every model that a client could ask for. A run holds those that its clients did ask for.
     models: Mapping[str, str]
 
+    def has_acted(self, plan: Plan[Request]) -> bool:
+        """Whether the levers may have changed a request that was planned with them."""
+        if self.spec.control.model_fields_set:  # then it may be the control's levers that act
+            return True
+        return any(plan.tags.get(lever.tag, SKIPPED) != SKIPPED for lever in self.tried)
+
 
 def designs_in(policy: Policy) -> Iterator[Design]:
-    rules = [(rule, tried) for rule in policy.rules if (tried := levers_on_trial(rule.levers))]
-    if not rules:
-        return
-    models = {name: _digest(_identity(model)) for name, model in policy.models.items()}
-    if policy.default_backend:
-        models[UNLISTED] = _digest(_identity(policy.unlisted_model(policy.default_backend)))
-    for rule, tried in rules:
-        spec, control = rule.levers.trial, control_of(rule.levers)
-        assert spec
-        meaning = _meaning(rule.levers, tried, models)
+    rules = [(rule, spec) for rule in policy.rules if (spec := rule.levers.trial)]
+    models = model_digests(policy) if rules else {}
+    for rule, spec in rules:
+        tried = levers_on_trial(rule.levers)
+        meaning = _meaning(rule.written, tried, models)
         names = [lever.name for lever in tried]
         can_pair = any(lever.changes_answer or lever.is_edit for lever in tried)
-        for team in policy.teams or (DEFAULT_TEAM,):
+        for team in policy.team_names:
             if matches_any(team, rule.match.team):
                 terms = Terms(
                     *(team, rule.name, names, spec.share, spec.max_loss, spec.promote),
                     judge=_judge_name(spec, policy),
                     can_pair=can_pair,
+                    compare_share=spec.compare.share,
                 )
-                trial_id = "trial_" + _digest([team, rule.name, meaning])
-                yield Design(trial_id, team, rule, spec, tried, control, terms, models)
+                yield Design(_id(team, rule.name, meaning), team, rule, spec, tried, terms, models)
 
 
-def _meaning(levers: Levers, tried: tuple[Lever, ...], models: Mapping[str, str]) -> object:
+def model_digests(policy: Policy) -> dict[str, str]:
+    models = {name: digest(_identity(model)) for name, model in policy.models.items()}
+    if policy.default_backend:
+        models[UNLISTED] = digest(_identity(policy.unlisted_model(policy.default_backend)))
+    return models
+
+
+def trial_id(
+    team: str, rule: str, levers: Levers, tried: Sequence[Lever], models: Mapping[str, str]
+) -> str:
+    return _id(team, rule, _meaning(levers, tried, models))
+
+
+def _id(team: str, rule: str, meaning: object) -> str:
+    return "trial_" + digest([team, rule, meaning])
+
+
+def _meaning(levers: Levers, tried: Sequence[Lever], models: Mapping[str, str]) -> object:
     """Keys at their defaults are left out, so that a release with new keys restarts nothing."""
     written = levers.model_dump(mode="json", exclude_defaults=True, exclude={"route": {"shadow"}})
     keys = {key for lever in tried for key in (*lever.keys, *lever.settings)}
@@ -89,8 +108,8 @@ def _judge_name(spec: TrialSpec, policy: Policy) -> str:
         return EQUAL
     if judge.model:
         return policy.models[judge.model].backend_name
-    return f"url {_digest(str(judge.url))[:6]}"  # teams read this, and a path can be a secret
+    return f"url {digest(str(judge.url))[:6]}"  # teams read this, and a path can be a secret
 
 
-def _digest(value: object) -> str:
+def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

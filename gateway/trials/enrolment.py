@@ -7,15 +7,16 @@ from gateway.jobs.queue import is_waiting_its_turn
 from gateway.lru import LRU
 from gateway.policy.compiled import Rule
 from gateway.policy.levers import Levers
-from gateway.policy.trial_checks import control_of, levers_on_trial
 from gateway.proxy.exchange import After, Exchange
 from gateway.records import measures
 from gateway.trials.answers import Answer
 from gateway.trials.arms import CONTROL, ON, draw_for
 from gateway.trials.design import UNLISTED
+from gateway.trials.exposure import NOT_REPEATABLE
 from gateway.trials.ledger import Ledger
-from gateway.trials.pairs import Pairs
+from gateway.trials.pairs import Arms, Pairs
 from gateway.trials.signals import signal_in
+from gateway.trials.stops import Hold
 from gateway.trials.trial import Trial
 from gateway.wire.request import Generation, Request
 from gateway.wire.structured import is_structured
@@ -31,31 +32,35 @@ class Enrolment:
         self._counted: LRU[int, tuple[str | None, ...]] = LRU(_CONVERSATIONS_REMEMBERED)
 
     def levers_for(self, exchange: Exchange, rule: Rule, request: Request) -> Levers:
-        """Put the request in an arm, and return that arm's levers."""
-        if not (rule.levers.trial and isinstance(request, Generation)):
+        """Put the request in an arm, and return that arm's levers, less any that are stopped."""
+        ledger = self.ledger
+        if not ((rule.levers.trial or ledger.stops.runs) and isinstance(request, Generation)):
             return rule.levers
-        trial, record = self.ledger.trial_for(rule, exchange.team), exchange.record
-        if trial is None and not levers_on_trial(rule.levers):
-            return rule.levers
+        holds, record = ledger.holds_on(rule, exchange.team), exchange.record
+        arms = _arms_of(rule, holds)
+        trial = ledger.trial_for(rule, exchange.team, exchange.policy)
         if trial is None or not (trial.is_live and trial.run):
-            record.arm = CONTROL
-            why = "the trial has been stopped" if trial and trial.run else "its state is not known"
-            exchange.decide("trial", CONTROL, why)
-            return trial.design.control if trial else control_of(rule.levers)
+            if holds or rule.levers.trial:
+                record.arm = CONTROL
+                is_stopped = holds or (trial and trial.run)
+                why = "the trial has been stopped" if is_stopped else "its state is not known"
+                exchange.decide("trial", CONTROL, why)
+            return arms.control
         design = trial.design
         if exchange.draw is None:  # a stored conversation brings its own
             exchange.draw = draw_for(request, trial.salt, by_user=design.spec.unit == "user")
         is_on = exchange.draw < trial.draws_on
         record.trial, record.arm = trial.run.id, ON if is_on else CONTROL
         exchange.decide("trial", record.arm, "the conversation was drawn for this arm")
-        is_sampled = design.terms.can_pair and random.random() < design.spec.compare.share
+        is_sampled = random.random() < trial.sampled_share
         if is_sampled or is_structured(request):
             exchange.keeps_answer = True
-        exchange.after(After.OBSERVE, partial(self._finished, trial, request, is_sampled))
-        return design.rule.levers if is_on else design.control
+        sampled = arms if is_sampled else None
+        exchange.after(After.OBSERVE, partial(self._finished, trial, request, sampled))
+        return arms.on if is_on else arms.control
 
     def _finished(
-        self, trial: Trial, request: Generation, is_sampled: bool, exchange: Exchange
+        self, trial: Trial, request: Generation, sampled: Arms | None, exchange: Exchange
     ) -> None:
         record, attempt = exchange.record, exchange.attempt
         if not measures.is_request(record) or is_waiting_its_turn(exchange):
@@ -65,13 +70,19 @@ class Enrolment:
             name, models = exchange.plan.origin.model.name, trial.design.models
             name = name if name in models else UNLISTED
             trial.found.models[name] = models.get(name, "")
+            is_served = record.arm == ON and record.outcome == "ok"
+            if is_served and trial.design.has_acted(exchange.plan):
+                trial.found.on.acted += 1
+                trial.add_changed(0 if record.replayed else 1)  # a replay is no new answer
         reply, answer = attempt.reply if attempt else None, None
         if attempt and record.outcome == "ok" and not request.body.get("background"):
             if attempt.reply.reassemble:
                 answer = Answer.of(attempt.reply.document(), request)
-            if is_sampled and trial.is_live:
-                self.pairs.consider(trial, exchange, attempt)
+            if sampled and trial.is_live:
+                self.pairs.consider(trial, sampled, exchange, attempt)
         elif record.outcome == "ok":
+            if sampled and attempt:
+                trial.skip_pair(NOT_REPEATABLE)
             reply = None  # its answer is made later
         self._count(trial, exchange, signal_in(record, reply, answer))
 
@@ -84,3 +95,10 @@ class Enrolment:
         if signal and signal not in counted:
             trial.arm(record.arm).signals.note(signal)
             self._counted.put(draw, (*counted, signal))
+
+
+def _arms_of(rule: Rule, holds: list[Hold]) -> Arms:
+    on, control = rule.levers, rule.control
+    for hold in holds:
+        on, control = hold.applied_to(on, rule), hold.applied_to(control, rule)
+    return Arms(on, control)

@@ -1,4 +1,4 @@
-"""Telling of a verdict: in the log, and at the team's webhook.
+"""Telling of a verdict or a block: in the log, and at the team's webhook.
 
 A notice is stored with its verdict, so it outlives the worker that reached it.
 """
@@ -11,15 +11,15 @@ import time
 from gateway.jobs.webhook import Event, Webhooks
 from gateway.policy.live import LivePolicy
 from gateway.store.base import StoreError
+from gateway.trials.exposure import BLOCKED_SHARE
 from gateway.trials.ledger import POLL_INTERVAL_S, Ledger
 from gateway.trials.state import Notice, Run
-from gateway.trials.summary import summary_of
-from gateway.trials.trial import Trial
+from gateway.trials.summary import TrialSummary, summary_of
 
 log = logging.getLogger(__name__)
 
 _LEASE_S = 30  # longer than a delivery can take
-_TOLD = ("id", "rule", "team", "levers", "cause", "reason", "pairs", "quality")
+_TOLD = ("id", "rule", "team", "levers", "state", "share", "cause", "reason", "pairs", "quality")
 
 
 def log_verdict(run: Run) -> None:
@@ -37,26 +37,35 @@ async def send_notices(ledger: Ledger, policy: LivePolicy, webhooks: Webhooks) -
     async with asyncio.TaskGroup() as tasks:
         while True:
             sending = {name: task for name, task in sending.items() if not task.done()}
-            for name, trial in ledger.trials.items():
-                if trial.run and _due(trial.run) and name not in sending:
-                    sending[name] = tasks.create_task(_send(ledger, trial, policy, webhooks))
+            for run in ledger.runs_with_notices():
+                if _due(run) and run.id not in sending:
+                    sending[run.id] = tasks.create_task(_send(ledger, run, policy, webhooks))
             await asyncio.sleep(POLL_INTERVAL_S * (1 if ledger.trials else 10))
 
 
-async def _send(ledger: Ledger, trial: Trial, policy: LivePolicy, webhooks: Webhooks) -> None:
+async def _send(ledger: Ledger, run: Run, policy: LivePolicy, webhooks: Webhooks) -> None:
     with contextlib.suppress(StoreError):
-        notice = await ledger.change(trial, _lease)
-        if notice is None or trial.run is None:
+        notice = await ledger.change_run(run, _lease)
+        if notice is None:
             return
-        summary, due_at = summary_of(trial.run), None
-        team = policy.current.team_specs.get(summary.team)
+        team, due_at = policy.current.team_specs.get(run.terms.team), None
         if team and team.webhook:
-            data = {name: getattr(summary, name) for name in _TOLD} | {"state": notice.state}
-            tried = f"The trial of {', '.join(summary.levers)} in rule {summary.rule}"
-            text = f"{tried} has {notice.state}. {summary.reason}"
-            event = Event(notice.id, f"trial.{notice.state}", notice.at, data, text)
-            due_at = await webhooks.send(event, summary.team, team.webhook, notice.tries)
-        await ledger.change(trial, lambda run: _settle(run, notice.id, due_at))
+            event = _event(notice, summary_of(run))
+            due_at = await webhooks.send(event, run.terms.team, team.webhook, notice.tries)
+        await ledger.change_run(run, lambda stored: _settle(stored, notice.id, due_at))
+
+
+def _event(notice: Notice, trial: TrialSummary) -> Event:
+    data = {name: getattr(trial, name) for name in _TOLD}
+    tried = f"The trial of {', '.join(trial.levers)} in rule {trial.rule}"
+    if blocker := notice.blocked_by:
+        data["blocked_by"] = blocker
+        text = f"{tried} is blocked, and reaches at most {BLOCKED_SHARE:.0%} of conversations."
+        text += f" {blocker.cause} {blocker.remedy}"
+    else:
+        data["state"] = notice.state
+        text = f"{tried} has {notice.state}. {trial.reason}"
+    return Event(notice.id, f"trial.{notice.state}", notice.at, data, text)
 
 
 def _due(run: Run) -> Notice | None:

@@ -1,26 +1,31 @@
 """Making a pair: the other arm answers a request too, and the two answers are compared."""
 
 import asyncio
+import random
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, cast
 
 from gateway.errors import GatewayError
-from gateway.levers.plan import SKIPPED, Plan
+from gateway.levers.plan import Plan
 from gateway.levers.retrieval.lever import RetrievalLever
 from gateway.policy.compiled import Model
 from gateway.policy.levers import Levers
 from gateway.proxy.exchange import Exchange
-from gateway.records.record import extra_call
+from gateway.records import measures
+from gateway.records.measures import AT_THE_LIMIT
+from gateway.records.record import Record, extra_call
 from gateway.records.timeline import Timeline
+from gateway.store.base import StoreError
 from gateway.store.pairs import LostPair, LostPairStore
 from gateway.store.rows import RowStore
+from gateway.trials import exposure
 from gateway.trials.answers import Answer
-from gateway.trials.arms import CONTROL, ON
+from gateway.trials.arms import CONTROL, ON, conversation_key
 from gateway.trials.design import Design
-from gateway.trials.judge import Judge, JudgeError, model_judge, url_judge
+from gateway.trials.judge import REPLY_TOKENS, Judge, JudgeError, model_judge, url_judge
 from gateway.trials.second_calls import SecondCalls, expected_tokens, side_of, used_tokens
 from gateway.trials.trial import Trial
 from gateway.upstream.attempt import Attempt
@@ -31,15 +36,26 @@ from gateway.wire.answers import answer_in
 from gateway.wire.chat.request import ChatRequest
 from gateway.wire.conversation import Conversation
 from gateway.wire.jsoncodec import Json, encode
+from gateway.wire.reply import Reply
 from gateway.wire.request import Generation, Request
 from gateway.wire.tokens import estimate_tokens
 
 JUDGE_TIMEOUT_S = 60.0
 PROBE_JUDGE_EVERY_S = 2.0
 
-_JUDGE_TOKENS = 400  # its instructions and its reply
+_JUDGE_TOKENS = 400  # its instructions and its usual reply
+_JUDGE_TOKENS_WITH_THOUGHTS = 16_384
 _MOST_SHOWN_TO_JUDGE = 16_000  # tokens of the request
 _WAITS_FOR_A_SLOT_S = (0.05, 0.5, 2, 5, 20)
+_PAUSE_PER_PROBE = 4  # times as long as a failing judge took, which may be on the clients' server
+_PAIRS_OF_A_CONVERSATION = 4  # beyond these, fewer and fewer of its requests are compared
+
+
+class Arms(NamedTuple):
+    """The levers that one request gets in each arm."""
+
+    on: Levers
+    control: Levers
 
 
 class _Bill:
@@ -67,51 +83,62 @@ class Pairs:
         self._retrieval = retrieval
         self._make_plan = make_plan
 
-    def consider(self, trial: Trial, exchange: Exchange, served: Attempt) -> None:
+    def consider(self, trial: Trial, arms: Arms, exchange: Exchange, served: Attempt) -> None:
         """For a sampled request that a model has answered."""
         record, plan = exchange.record, served.target.plan
         # After a failover, or a step of a budget that both arms have, it is not the arm's answer.
-        is_own_step = record.degraded and trial.design.control.budget is None
+        is_own_step = record.degraded and arms.control.budget is None
+        pair = partial(self._pair, trial, arms, exchange, served)
         if plan.is_as_sent or (exchange.is_second_best and not is_own_step):
-            trial.skip_pair("second_best")
-        elif not _may_repeat(plan.origin.request):
-            trial.skip_pair("not_repeatable")
-        elif not self._calls.start(exchange.team, partial(self._pair, trial, exchange, served)):
-            trial.skip_pair("busy")
+            trial.skip_pair(exposure.SECOND_BEST)
+        elif not self._calls.start(exchange.team, pair):
+            trial.skip_pair(exposure.JUDGE_SLOW if trial.comparer.judging else exposure.BUSY)
 
-    async def _pair(self, trial: Trial, exchange: Exchange, served: Attempt) -> None:
-        design, bill = trial.design, _Bill()
+    async def _pair(self, trial: Trial, arms: Arms, exchange: Exchange, served: Attempt) -> None:
+        design, bill, request = trial.design, _Bill(), served.target.plan.origin.request
         judge = self._judge(design, exchange, bill)
         is_probe = judge is not None and trial.probe_judge_at is not None
         if is_probe and time.monotonic() < (trial.probe_judge_at or 0):
-            return trial.skip_pair("judge_away")
-        other = await self._plan_other_arm(design, exchange, served.target.plan)
+            return trial.skip_pair(exposure.JUDGE_AWAY)
+        if not await exchange.compute(partial(_may_repeat, request)):
+            return trial.skip_pair(exposure.NOT_REPEATABLE)
+        conversation = conversation_key(request, by_user=design.spec.unit == "user")
+        if not is_probe and _has_had_enough(trial, conversation):
+            return trial.skip_pair(exposure.REPEAT)
+        other = await self._plan_other_arm(trial, arms, exchange, served.target.plan)
         if other is None:
-            return trial.skip_pair("no_lever_acted")
+            return trial.skip_pair(exposure.NO_LEVER_ACTED)
+        _time_request(trial, exchange.record)
         # The judge's tokens are set aside now, or only pairs that need no judge would be finished.
-        expected = expected_tokens(exchange, other) + _judge_tokens(trial, exchange)
-        if not await self._store.spend(design.id, expected, design.spec.compare.tokens_per_hour):
-            return trial.skip_pair("out_of_tokens")
+        expected = await exchange.compute(partial(expected_tokens, exchange, other))
+        reserved = expected + _judge_tokens(trial, exchange)
+        allowed = design.spec.compare.tokens_per_hour
+        try:
+            if not await self._store.spend(design.id, reserved, allowed):
+                return trial.skip_pair(exposure.OUT_OF_TOKENS)
+        except StoreError:
+            trial.skip_pair(exposure.STORE_AWAY)
+            raise
         try:
             if judge and is_probe:
                 await self._probe(trial, judge, served)
-            elif second := await self._second_answer(trial, exchange, other, bill):
-                arms = (served, second) if exchange.record.arm == ON else (second, served)
-                await self._compare(trial, exchange, judge, *arms)
+            elif second := await self._second_answer(trial, exchange, other, expected, bill):
+                on, control = (served, second) if exchange.record.arm == ON else (second, served)
+                await self._compare(trial, exchange, judge, conversation, on, control)
         finally:
-            await self._store.spend(design.id, bill.tokens - expected, None)
+            await self._store.spend(design.id, bill.tokens - reserved, None)
 
     async def _plan_other_arm(
-        self, design: Design, exchange: Exchange, served: Plan[Generation]
+        self, trial: Trial, arms: Arms, exchange: Exchange, served: Plan[Generation]
     ) -> Plan[Generation] | None:
         """None if the levers leave this request as it is."""
-        is_on = exchange.record.arm == ON
-        if is_on and not _has_acted(design, served):
+        design, is_on = trial.design, exchange.record.arm == ON
+        if is_on and not design.has_acted(served):
             return None
-        levers = design.control if is_on else design.rule.levers
-        levers = levers.model_copy(update={"stream": None})
+        levers = (arms.control if is_on else arms.on).model_copy(update={"stream": None})
         try:
-            other = self._plan(exchange, levers, *served.origin, served.headers)
+            planning = partial(self._plan, exchange, levers, *served.origin, served.headers)
+            other = await exchange.compute(planning)
         except GatewayError:
             return None
         if levers.retrieval == served.levers.retrieval:
@@ -119,40 +146,50 @@ class Pairs:
         else:
             await self._retrieval.dry_run(exchange, other)
         is_same = other.model is served.model and other.request.body == served.request.body
-        if is_same or not (is_on or _has_acted(design, other)):
+        if is_same and is_on and trial.sampled_share:
+            # It was counted as changed, and so were those like it that were not sampled.
+            trial.add_changed(-1 / trial.sampled_share)
+        if is_same or not (is_on or design.has_acted(other)):
             return None
         if other.request.api == "responses":
             other.request.body["store"] = False  # nobody will ever continue from it
         return other
 
     async def _second_answer(
-        self, trial: Trial, exchange: Exchange, other: Plan[Generation], bill: _Bill
+        self, trial: Trial, exchange: Exchange, other: Plan[Generation], expected: int, bill: _Bill
     ) -> Attempt | None:
         """A failure is no loss: a client's request would have gone on to another model."""
-        expected = expected_tokens(exchange, other)
         try:
             attempt = await self._calls.ask(
                 other, exchange.forwarded, extra_call("trial", exchange.record)
             )
         except (GatewayError, TimeoutError):
             bill.tokens += expected
-            trial.skip_pair("other_arm_failed")
+            trial.skip_pair(exposure.OTHER_ARM_FAILED)
             raise
         if attempt is None:
-            trial.skip_pair("busy")
+            trial.skip_pair(exposure.BUSY)
         else:
             bill.tokens += used_tokens(attempt, expected)
         return attempt
 
     async def _compare(
-        self, trial: Trial, exchange: Exchange, judge: Judge | None, on: Attempt, control: Attempt
+        self,
+        trial: Trial,
+        exchange: Exchange,
+        judge: Judge | None,
+        conversation: str,
+        on: Attempt,
+        control: Attempt,
     ) -> None:
         request = on.target.plan.origin.request
         answers = (Answer.of(attempt.reply.document(), request) for attempt in (on, control))
-        compared = await trial.comparer.compare(judge, request, *answers)
-        trial.add_pair(compared)
+        has_failed = trial.run is not None and trial.run.evidence.judge == "failed"
+        started = time.monotonic()
+        compared = await trial.comparer.compare(judge, request, *answers, must_plant=has_failed)
+        trial.add_pair(compared, conversation)
         if compared.is_judged or compared.trouble:
-            _note_judge(trial, compared.trouble)
+            _note_judge(trial, compared.trouble, started)
         for name, attempt in ((ON, on), (CONTROL, control)):
             _time_call(trial, name, attempt)
         record, capture = exchange.record, trial.design.rule.levers.capture
@@ -163,15 +200,16 @@ class Pairs:
 
     async def _probe(self, trial: Trial, judge: Judge, served: Attempt) -> None:
         """A pair that the judge misses counts against the lever, so none is made meanwhile."""
-        trial.skip_pair("judge_away")
-        trial.probe_judge_at = time.monotonic() + JUDGE_TIMEOUT_S
+        trial.skip_pair(exposure.JUDGE_AWAY)
+        started = time.monotonic()
+        trial.probe_judge_at = started + JUDGE_TIMEOUT_S
         text = answer_in(served.reply.document())
         try:
             await judge(served.target.plan.origin.request, text, text)
         except JudgeError as error:
-            _note_judge(trial, str(error))
+            _note_judge(trial, str(error), started)
         else:
-            _note_judge(trial, None)
+            _note_judge(trial, None, started)
 
     def _judge(self, design: Design, exchange: Exchange, bill: _Bill) -> Judge | None:
         spec = design.spec.compare.judge
@@ -194,17 +232,31 @@ class Pairs:
     async def _ask_model(
         self, name: str, exchange: Exchange, bill: _Bill, messages: list[Json]
     ) -> str:
+        """A model that spends the cap on reasoning is asked again, with room for that."""
+        for cap in (REPLY_TOKENS, _JUDGE_TOKENS_WITH_THOUGHTS):
+            reply = await self._call_model(name, exchange, bill, messages, cap)
+            text = answer_in(reply.document())
+            if reply.finish_reason not in AT_THE_LIMIT:
+                return text
+            if text and not (reply.has_reasoning or reply.usage.reasoning):
+                break
+        return f"{text} (cut off)"  # so that its last word is not taken for its choice
+
+    async def _call_model(
+        self, name: str, exchange: Exchange, bill: _Bill, messages: list[Json], cap: int
+    ) -> Reply:
         question = ChatRequest({"model": name, "messages": messages})
         # The client's beta headers are for its own model.
         forwarded = {n: v for n, v in exchange.forwarded.items() if not n.endswith("-beta")}
         expected = estimate_tokens(encode(messages)) + _JUDGE_TOKENS
+        levers = Levers.model_construct(max_tokens=cap)
         try:
-            plan = self._plan(exchange, Levers(), exchange.policy.models[name], question, {})
+            plan = self._plan(exchange, levers, exchange.policy.models[name], question, {})
             for wait_s in _WAITS_FOR_A_SLOT_S:
                 record = extra_call("judge", exchange.record)
                 if attempt := await self._calls.ask(plan, forwarded, record, JUDGE_TIMEOUT_S):
                     bill.tokens += used_tokens(attempt, expected)
-                    return answer_in(attempt.reply.document())
+                    return attempt.reply
                 await asyncio.sleep(wait_s)
         except GatewayError as error:
             raise JudgeError(f"it failed with {error.status} {error.code}") from None
@@ -233,10 +285,10 @@ def _may_repeat(request: Generation) -> bool:
     return may_send_a_copy(request)
 
 
-def _has_acted(design: Design, plan: Plan[Generation]) -> bool:
-    if design.spec.control.model_fields_set:  # then it may be the control's levers that act
-        return True
-    return any(plan.tags.get(lever.tag, SKIPPED) != SKIPPED for lever in design.tried)
+def _has_had_enough(trial: Trial, conversation: str) -> bool:
+    """A conversation counts once however many pairs it has, so more of them are mostly waste."""
+    _, later_pairs = trial.run.lately_paired.get(conversation, (0, 0)) if trial.run else (0, 0)
+    return random.random() * later_pairs > _PAIRS_OF_A_CONVERSATION
 
 
 def _judge_tokens(trial: Trial, exchange: Exchange) -> int:
@@ -248,9 +300,19 @@ def _judge_tokens(trial: Trial, exchange: Exchange) -> int:
     return one_call * (4 if trial.comparer.plants_next else 2)
 
 
-def _note_judge(trial: Trial, trouble: str | None) -> None:
-    trial.probe_judge_at = time.monotonic() + PROBE_JUDGE_EVERY_S if trouble else None
-    trial.found.judge_trouble, trial.has_news = trouble or "", True
+def _note_judge(trial: Trial, trouble: str | None, started: float) -> None:
+    now, found = time.monotonic(), trial.found
+    pause_s = max(PROBE_JUDGE_EVERY_S, (now - started) * _PAUSE_PER_PROBE)
+    trial.probe_judge_at = now + pause_s if trouble else None
+    found.judge_trouble, trial.has_news = trouble or "", True
+    found.judge_failures = found.judge_failures + 1 if trouble else 0
+
+
+def _time_request(trial: Trial, record: Record) -> None:
+    """Only here is it known that the levers would have acted on one of the control's requests."""
+    if measures.is_timed(record):
+        trial.arm(record.arm).measure("acted_ttft_ms", [measures.first_token_ms(record)])
+        trial.arm(record.arm).measure("acted_total_ms", [record.total_ms])
 
 
 def _time_call(trial: Trial, arm: str, attempt: Attempt) -> None:

@@ -87,7 +87,9 @@ class SecondCalls:
 def expected_tokens(exchange: Exchange, other: Plan[Generation]) -> int:
     size = exchange.record.input_tokens or estimate_tokens(encode(other.request.body))
     if isinstance(other.request, Conversation):
-        return size + answer_tokens(other.request, other.limit)
+        # The default cap on structured answers is too generous to say how long one will be.
+        cap = other.limit if other.levers.max_structured_tokens else other.levers.max_tokens
+        return size + answer_tokens(other.request, cap)
     return size + (other.request.output_limit() or _USUAL_COMPLETION)
 
 

@@ -48,11 +48,13 @@ class Signals(msgspec.Struct):
 
 class Arm(msgspec.Struct):
     requests: int = 0
+    acted: int = 0  # the requests that the levers acted on
     signals: Signals = msgspec.field(default_factory=Signals)
     sketches: dict[str, Sketch] = {}
 
     def add(self, other: "Arm") -> None:
         self.requests += other.requests
+        self.acted += other.acted
         self.signals.add(other.signals)
         for name, sketch in other.sketches.items():
             add_sketch(self.sketches.setdefault(name, {}), sketch)

@@ -87,19 +87,24 @@ def verdict(scores: Scores, max_loss: float) -> State:
     return "passed" if is_surely_above(scores, -max_loss) else "running"
 
 
-def pairs_needed(scores: Scores, max_loss: float) -> int | None:
-    """About how many more bring a verdict, if they go as these did. None if that is unknown."""
-    if not scores.pairs:
+def pairs_needed(scores: Scores, max_loss: float, like: Scores | None = None) -> int | None:
+    """About how many more bring a verdict, if they go as these did, or else as those of `like`.
+
+    None if that is unknown.
+    """
+    like = scores if like is None else like
+    if not like.pairs:
         return None
-    total = scores.pairs
-    while verdict(scores.times(total / scores.pairs), max_loss) == "running":
-        total = math.ceil(total * 1.05)
-        if total > _FARTHEST:
+    hoped_for = "passed" if (like.gain or 0) > -max_loss else "stopped"
+    more = 0
+    while verdict(scores.plus(like.times(more / like.pairs)), max_loss) != hoped_for:
+        more += math.ceil((scores.pairs + more) * 0.05)
+        if more > _FARTHEST:
             return None
-    return round(total - scores.pairs)
+    return more
 
 
-def watched(wealths: list[float], score: int, max_loss: float) -> list[float]:
+def watched(wealths: list[float], score: float, max_loss: float) -> list[float]:
     """The watch on a passed lever after one more pair. It begins as an empty list.
 
     Each gambler bets that the lever has turned harmful, and gets the stake back on falling below
@@ -115,7 +120,7 @@ def has_turned_harmful(wealths: list[float]) -> bool:
     return bool(wealths) and _log_of_mean(wealths) >= _ALARM
 
 
-def _growth(bet: float, score: int, gain: float) -> float:
+def _growth(bet: float, score: float, gain: float) -> float:
     """The logarithm of what one pair multiplies a wealth by. At a true `gain`, 1 is expected."""
     return math.log(1 - bet + bet * (1 + score) / (1 + gain))
 

@@ -1,15 +1,16 @@
 """A trial as people and programs read it: in `/gateway/trials`, the report and the webhook."""
 
+import math
 from collections.abc import Iterable
 
 from msgspec import Struct
 
-from gateway.records.sketch import quantiles
-from gateway.store.rows import RowStore
-from gateway.trials import signals
+from gateway.records.sketch import Sketch, quantiles
+from gateway.trials import exposure, signals
 from gateway.trials.comparison import FEWEST_CHECKS
+from gateway.trials.exposure import Blocker
 from gateway.trials.signals import Arm
-from gateway.trials.state import PAIRS, RECENT_PAIRS, Point, Run, Stored
+from gateway.trials.state import PAIRS, RECENT_PAIRS, Point, Run
 from gateway.trials.statistics import State
 
 Percentiles = dict[str, float | None]
@@ -25,6 +26,7 @@ SIGNAL_NAMES = {
 
 _FEWEST_TIMED = 20
 _NOTICEABLE = 0.05
+_NEARLY_ALL = 0.9
 
 
 class Quality(Struct):
@@ -47,11 +49,13 @@ class JudgeSummary(Struct):
 
 
 class Speed(Struct):
-    """The medians with the levers, as shares of the control's."""
+    """The medians with the levers, as shares of the control's, on requests that they act on."""
 
     ttft: float
     total: float
     source: str  # `traffic`, or `pairs` where an arm has too little of it
+    ttft_interval: tuple[float, float]  # about 95%
+    total_interval: tuple[float, float]
 
 
 class TrialSummary(Struct):
@@ -62,7 +66,8 @@ class TrialSummary(Struct):
     state: State
     reason: str
     cause: str | None
-    share: float
+    share: float  # the one in force
+    blocked_by: Blocker | None
     max_loss: float
     started_at: float
     decided_at: float | None
@@ -89,17 +94,11 @@ def summaries(runs: Iterable[Run], team: str | None) -> list[TrialSummary]:
     return sorted(map(summary_of, shown), key=lambda trial: (trial.team, trial.rule))
 
 
-async def stored_summaries(store: RowStore, team: str | None) -> list[TrialSummary]:
-    rows = await store.changed_since(0)
-    runs = (run for row in rows for run in Stored.decode(row.body).runs if not run.is_retired)
-    return summaries(runs, team)
-
-
 def summary_of(run: Run) -> TrialSummary:
     terms, evidence, arms = run.terms, run.evidence, {"on": run.on, "control": run.control}
     scores, checks, speed = evidence.scores, evidence.checks, _speed(run)
     low, high = (round(end, 4) for end in evidence.interval())
-    wins, ties, losses = map(int, scores)
+    wins, ties, losses = map(round, scores)
     needed = evidence.pairs_needed(terms.max_loss) if run.state == "running" else 0
 
     def by_arm(name: str) -> dict[str, Percentiles]:
@@ -111,15 +110,18 @@ def summary_of(run: Run) -> TrialSummary:
         team=terms.team,
         levers=terms.levers,
         state=run.state,
-        reason=" ".join(filter(None, (_reason(run, needed), _about_judge(run)))),
+        reason=" ".join(filter(None, (_reason(run, needed), _about_judge(run), _about_stop(run)))),
         cause=run.cause,
         share=run.share,
+        blocked_by=run.blocked_by,
         max_loss=terms.max_loss,
         started_at=run.started_at,
         decided_at=run.decided_at and round(run.decided_at, 3),
-        pairs=int(scores.pairs),
+        pairs=round(scores.pairs),
         pairs_needed=needed,
-        quality=Quality(_rounded(scores.gain), low, high, wins, ties, losses, evidence.unjudged),
+        quality=Quality(
+            _rounded(scores.gain), low, high, wins, ties, losses, round(evidence.unjudged)
+        ),
         judge=JudgeSummary(
             *(terms.judge, evidence.judge, len(checks), checks.count(1), checks.count(-1)),
             trouble=run.judge_trouble,
@@ -165,37 +167,62 @@ def _about_judge(run: Run) -> str | None:
     evidence, checks = run.evidence, run.evidence.checks
     if run.state == "stopped":
         return None
+    if run.blocked_by:
+        return run.blocked_by.cause
     if run.judge_trouble:
-        return f"The judge gives no opinion ({run.judge_trouble}), so no pairs are being made."
-    if evidence.judge == "failed":
-        return (
-            f"The judge cannot pass answers that differ: of {len(checks)} planted pairs it got"
-            f" {checks.count(1)} right, and preferred the bad answer in {checks.count(-1)}."
-        )
+        return exposure.silent_judge(run.judge_trouble).cause
     if evidence.judge == "unchecked" and evidence.judged.pairs:
         return f"The judge has had {len(checks)} of its first {FEWEST_CHECKS} planted pairs."
     return None
 
 
+def _about_stop(run: Run) -> str | None:
+    if run.stop is None or run.stop.rules.get(run.terms.rule, True):
+        return None
+    return (
+        "The rule has these levers with no trial, and they stay off. Remove them with `gateway"
+        " trials --finish`, or end the stop with `gateway trials --restart`."
+    )
+
+
 def _speed(run: Run) -> Speed | None:
-    for source, prefix in (("traffic", ""), ("pairs", "call_")):
+    """The arms' whole traffic is compared only where the levers act on nearly all of it."""
+    on, unchanged = run.on, run.skipped.get(exposure.NO_LEVER_ACTED, 0)
+    changed = sum(sum(arm.sketches.get("acted_total_ms", {}).values()) for arm in (on, run.control))
+    acts_on_all = on.acted >= on.requests * _NEARLY_ALL and unchanged <= changed * (1 - _NEARLY_ALL)
+    sources = [("traffic", "acted_"), ("pairs", "call_")]
+    if on.acted and (acts_on_all or not run.terms.can_pair):
+        sources.insert(0, ("traffic", ""))
+    for source, prefix in sources:
         ttft, total = (_ratio(run, prefix + name) for name in ("ttft_ms", "total_ms"))
-        if ttft is not None and total is not None:
-            return Speed(ttft, total, source)
+        if ttft and total:
+            return Speed(ttft[0], total[0], source, ttft[1], total[1])
     return None
 
 
-def _ratio(run: Run, name: str) -> float | None:
-    sketches = [arm.sketches.get(name, {}) for arm in (run.on, run.control)]
-    if min(sum(sketch.values()) for sketch in sketches) < _FEWEST_TIMED:
+def _ratio(run: Run, name: str) -> tuple[float, tuple[float, float]] | None:
+    """The ratio of the arms' medians, and its interval."""
+    on, control = (_median(arm.sketches.get(name, {})) for arm in (run.on, run.control))
+    if not (on and control):
         return None
-    on, control = (quantiles(sketch, [50])["p50"] for sketch in sketches)
-    return round(on / control, 3) if on is not None and control else None
+    low, middle, high = (round(a / b, 3) for a, b in zip(on, reversed(control), strict=True))
+    return middle, (low, high)
+
+
+def _median(sketch: Sketch) -> tuple[float, ...] | None:
+    """With the ends of its 84% interval, since two such intervals part at about 95%."""
+    if (count := sum(sketch.values())) < _FEWEST_TIMED:
+        return None
+    reach = math.ceil(70 / math.sqrt(count))  # in percentiles
+    ends = tuple(value or 0 for value in quantiles(sketch, (50 - reach, 50, 50 + reach)).values())
+    return ends if all(ends) else None
 
 
 def _is_faster(speed: Speed) -> bool:
-    ratios = speed.ttft, speed.total
-    return min(ratios) <= 1 - _NOTICEABLE and max(ratios) < 1 + _NOTICEABLE
+    """Surely and noticeably faster in one figure, and not noticeably slower in the other."""
+    figures = (speed.ttft, speed.ttft_interval), (speed.total, speed.total_interval)
+    gains = any(ratio <= 1 - _NOTICEABLE and high < 1 for ratio, (_, high) in figures)
+    return gains and max(speed.ttft, speed.total) < 1 + _NOTICEABLE
 
 
 def _feedback(arm: Arm) -> dict[str, float | None]:

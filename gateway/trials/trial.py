@@ -1,11 +1,14 @@
 """One team's trial in one worker: the share in force, and what has been seen but not yet stored."""
 
+from msgspec.structs import replace
+
 from gateway.records.record import Record
 from gateway.trials.arms import DRAWS, ON
 from gateway.trials.comparison import Compared, Comparer
 from gateway.trials.design import Design
+from gateway.trials.exposure import BLOCKED_SHARE, MOST_UNPAIRED, sampled_share
 from gateway.trials.signals import Arm
-from gateway.trials.state import Findings, Run, share_in
+from gateway.trials.state import Findings, Paired, Run
 
 _BATCH = 256  # records are measured together, which takes a fraction of the time
 
@@ -17,18 +20,32 @@ class Trial:
         self.comparer = Comparer()
         # None until the store has been read. It may have been stopped, so until then it is off.
         self.run: Run | None = None
-        self.draws_on = 0.0  # a draw below this gets the levers
+        self.shown: Run | None = None  # the same, with this worker's findings if the store is away
+        self.is_held = False  # a stop applies to its levers, which may be another run's
         self.is_live = False
+        self.draws_on = 0.0  # a draw below this gets the levers
+        self.sampled_share = 0.0
         self.found = Findings()
         self.has_news = False
-        self.is_urgent = True  # it has something that may change the verdict
+        self.is_urgent = True  # it has something that may change the verdict or the share
         self.written_at = 0.0
         self.probe_judge_at: float | None = None  # set while the judge gives no opinions
         self.records: list[Record] = []
+        self._unpaired = 0.0
 
     def follow(self, run: Run) -> None:
-        self.run, self.is_live = run, run.state != "stopped"
-        self.draws_on = share_in(run.state, self.design.terms) * DRAWS
+        if self.run and self.run.id != run.id and self.run.state == "stopped":
+            self.comparer, self.found, self.records = Comparer(), Findings(), []  # it is restarted
+        self.is_urgent |= self.run is not None and self.run.id != run.id
+        self.run = run
+        self.is_live = run.state != "stopped" and not self.is_held
+        self.show(run)
+        self._unpaired = run.unpaired
+        self._count_unpaired(self.found.unpaired + sum(p.unpaired for p in self.found.pairs))
+
+    def show(self, run: Run) -> None:
+        self.shown = replace(run, terms=self.design.terms)
+        self.draws_on = self.shown.share * DRAWS if self.is_live else 0.0
 
     def arm(self, name: str | None) -> Arm:
         return self.found.on if name == ON else self.found.control
@@ -39,9 +56,14 @@ class Trial:
         if len(self.records) >= _BATCH:
             self._measure()
 
-    def add_pair(self, compared: Compared) -> None:
-        self.found.pairs.append(compared)
-        self.is_urgent = True
+    def add_changed(self, requests: float) -> None:
+        """Count requests that the levers changed. The limit on them does not wait for the store."""
+        self.found.unpaired += requests
+        self._count_unpaired(requests)
+
+    def add_pair(self, compared: Compared, conversation: str) -> None:
+        self.found.pairs.append(Paired(compared, conversation, self.found.unpaired))
+        self.found.unpaired, self.has_news, self.is_urgent = 0, True, True
 
     def skip_pair(self, cause: str) -> None:
         self.found.skipped[cause] = self.found.skipped.get(cause, 0) + 1
@@ -55,13 +77,18 @@ class Trial:
 
     def put_back(self, found: Findings) -> None:
         """They could not be stored. No pair is made while the store is away, so they stay few."""
-        later, self.found, self.is_urgent = self.found, found, True
-        found.on.add(later.on)
-        found.control.add(later.control)
-        found.pairs += later.pairs
-        found.models |= later.models
-        for cause, count in later.skipped.items():
-            found.skipped[cause] = found.skipped.get(cause, 0) + count
+        found.add(self.found)
+        self.found, self.is_urgent = found, True
+
+    def _count_unpaired(self, requests: float) -> None:
+        terms = self.design.terms
+        self._unpaired += requests
+        if terms.compares:
+            self.sampled_share = sampled_share(terms.compare_share, self._unpaired)
+            if self._unpaired >= MOST_UNPAIRED and self.draws_on > BLOCKED_SHARE * DRAWS:
+                self.draws_on, self.is_urgent = BLOCKED_SHARE * DRAWS, True
+        else:
+            self.sampled_share = 0.0
 
     def _measure(self) -> None:
         records, self.records = self.records, []

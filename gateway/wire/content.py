@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Final
 
 from gateway.native import paced
-from gateway.wire.jsoncodec import Json
+from gateway.wire.jsoncodec import Json, decode
 from gateway.wire.paths import get_path, objects_in
 from gateway.wire.tools import FUNCTION_CALLS
 
@@ -25,6 +25,24 @@ _DATA_URL: Final = re.compile(r"data:[^,]{0,200};base64,")
 _NOT_WORDS: Final = frozenset(
     """type role id status name detail media_type cache_control prompt_cache_breakpoint url
     image_url audio_url file_url file_data input_audio encrypted_content signature""".split()
+)
+# Fields whose keys the client or the model chose, so that keys are text too.
+_FREE_FORM: Final = frozenset(
+    """parameters input_schema output_schema schema json_schema guided_json structured_outputs
+    input input_examples arguments variables chat_template_kwargs documents""".split()
+)
+_SECRETS: Final = frozenset(
+    "authorization authorization_token headers api_key domain_secrets server_url".split()
+)
+# Of a request's own fields: those that hold a prompt's text, beside its turns and tools.
+_PROMPT_FIELDS: Final = frozenset(
+    """prompt response_format text output_config output_format prediction chat_template grammar
+    guided_choice guided_grammar guided_regex context_management compaction""".split()
+)
+# Those that are read elsewhere, or that no model reads.
+_OTHER_FIELDS: Final = frozenset(
+    """model messages input system instructions suffix tools functions metadata client_metadata
+    user safety_identifier prompt_cache_key cache_salt stop stop_sequences mcp_servers""".split()
 )
 
 
@@ -116,6 +134,76 @@ def every_string(value: Any) -> Iterator[str]:
             is_binary = key == "data" and value.get("type") != "text"
             if not (is_binary or key in _NOT_WORDS or key.endswith("_id")):
                 yield from every_string(inner)
+
+
+def readable_text(value: Any) -> str:
+    """What moderation reads of a turn or a tool: `every_string`, with names and free-form keys."""
+    found: list[str] = []
+    _collect_readable(value, found)
+    return "\n".join(filter(None, found))
+
+
+def readable_fields(body: Json) -> list[str]:
+    """The same for a request's other fields, such as a schema or a template's variables.
+
+    Of a field that is not known, only phrases are taken, since a single word may be a secret.
+    """
+    texts = []
+    for name, value in body.items():
+        if name in _OTHER_FIELDS or name in _SECRETS or not isinstance(value, (str, list, dict)):
+            continue
+        if name in _FREE_FORM:
+            texts.append(readable_text({name: value}))
+        elif name not in _PROMPT_FIELDS:
+            texts.append("\n".join(filter(_is_phrase, readable_text(value).split("\n"))))
+        elif name != "prompt" or isinstance(value, dict):  # a completion's is its only turn
+            texts.append(readable_text(value))
+    return [text for text in texts if text]
+
+
+def _collect_readable(value: Any, found: list[str]) -> None:
+    if isinstance(value, str):
+        found.append(value)
+    elif isinstance(value, list):
+        for entry in paced(value):
+            _collect_readable(entry, found)
+    elif isinstance(value, dict):
+        for key, inner in value.items():
+            if key in _SECRETS or (key == "data" and value.get("type") != "text"):
+                continue
+            if key in _FREE_FORM:
+                _collect_free_form(_unescaped(inner) if key == "arguments" else inner, found)
+            elif key == "name" or not (key in _NOT_WORDS or key.endswith("_id")):
+                _collect_readable(inner, found)
+            elif isinstance(inner, str) and " " in inner:  # a template may print an id or a role
+                found.append(inner)
+
+
+def _collect_free_form(value: Any, found: list[str]) -> None:
+    if isinstance(value, str):
+        if not _DATA_URL.match(value):
+            found.append(value)
+    elif isinstance(value, list):
+        for entry in paced(value):
+            _collect_free_form(entry, found)
+    elif isinstance(value, dict):
+        for key, inner in value.items():
+            found.append(key)
+            _collect_free_form(inner, found)
+
+
+def _unescaped(arguments: Any) -> Any:
+    """A call's arguments are JSON in a string, whose escapes would hide words from a checker."""
+    if not (isinstance(arguments, str) and "\\" in arguments):
+        return arguments
+    try:
+        return decode(arguments)
+    except (ValueError, RecursionError):
+        return arguments
+
+
+def _is_phrase(text: str) -> bool:
+    return " " in text or not text.isascii()
 
 
 def file_sizes(value: Any) -> Iterator[int]:

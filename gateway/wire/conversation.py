@@ -1,7 +1,7 @@
 """What Chat Completions, Responses and Messages share: turns that levers read and edit."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import filterfalse, takewhile
 from typing import Any, ClassVar, Final, Literal, NamedTuple, Self
 
@@ -18,6 +18,8 @@ from gateway.wire.content import (
     is_bare_message,
     is_text_or_file,
     is_text_part,
+    readable_fields,
+    readable_text,
     text_of,
 )
 from gateway.wire.jsoncodec import Json, encode
@@ -122,6 +124,17 @@ class Conversation(Generation):
         roles = ("user", "tool", "other")  # so that no new kind of item slips past moderation
         theirs = (i for i in paced(self.items) if self.role_of(i) in roles or "output" in i)
         return [text for item in theirs if (text := "\n".join(filter(None, every_string(item))))]
+
+    def moderated_texts(self, skip: Sequence[str]) -> list[str]:
+        """One text for each turn, in order, so that a history's verdicts can be remembered."""
+        parts: list[Any] = []
+        if "tools" not in skip:
+            parts.append([self.all_tools, self.body.get("functions")])
+        if "system" not in skip and self.system_field:
+            parts.append(self.body.get(self.system_field))
+        # A call that the provider ran holds its result, which is not the model's own text.
+        parts += [i for i in paced(self.items) if self.role_of(i) not in skip or "output" in i]
+        return [*readable_fields(self.body), *filter(None, map(readable_text, paced(parts)))]
 
     def question_index(self) -> int | None:
         """The place of the user's last turn. Tool results do not count as one."""

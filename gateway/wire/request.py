@@ -14,6 +14,7 @@ from mypy_extensions import mypyc_attr
 from gateway.errors import GatewayError, bad_field
 from gateway.native import paced
 from gateway.policy.profiles import Api, Profile
+from gateway.wire.content import readable_fields
 from gateway.wire.envelopes import openai_envelope
 from gateway.wire.jsoncodec import Json, encode
 from gateway.wire.reply import Reply
@@ -204,7 +205,7 @@ class Generation(Request):
 
     def moderated_texts(self, skip: Sequence[str]) -> list[str]:
         """All text that the model reads, but for the kinds that `moderation.skip` lists."""
-        return self.client_texts()
+        return [*readable_fields(self.body), *self.client_texts()]
 
     @abstractmethod
     def reply(self, profile: Profile, *, reassemble: bool, limit: int | None) -> Reply:

@@ -66,8 +66,8 @@ def read_cases(path: Path, policy: Policy, model: str | None, team: str | None) 
         kept = headers_that_matter(headers, policy)
         kept.pop("prefer", None)  # a rule may match on it, but an eval waits for its answers
         sent = {key.encode("latin-1"): value.encode("latin-1") for key, value in kept.items()}
-        sent |= header_for_rule(policy, rule)
-        return Case(name, line, its_team, request, rule.levers, Checks.read(row), sent)
+        sent |= header_for_rule(rule)
+        return Case(name, line, its_team, request, rule.levers.if_enforced, Checks.read(row), sent)
 
     return read_rows(path, convert)
 
@@ -145,5 +145,5 @@ def _messages(row: Json) -> list[Json]:
 
 def _usual_model(policy: Policy) -> str | None:
     """The first listed model that is no rule's small tier."""
-    small = {rule.levers.route.simple for rule in policy.rules if rule.levers.route}
+    small = {rule.written.route.simple for rule in policy.rules if rule.written.route}
     return next((name for name in policy.models if name not in small), None)

@@ -6,14 +6,28 @@ from functools import partial
 
 import httpx
 
-from gateway.lab.evaluation.gateways import PrivateGateway, UnansweredError
+from gateway.lab.evaluation.gateways import PrivateGateway, UnansweredError, private_gateway
+from gateway.lab.evaluation.variants import JUDGE
 from gateway.lru import LRU
 from gateway.policy.compiled import Policy
+from gateway.settings import Settings
+from gateway.trials.comparison import Comparer, standing
+from gateway.trials.exposure import Blocker, failed_judge, silent_judge
 from gateway.trials.judge import Judge, JudgeError, model_judge, url_judge
+from gateway.trials.pairs import JUDGE_TIMEOUT_S
 from gateway.wire.chat.request import ChatRequest
 from gateway.wire.jsoncodec import Json, decode, encode
 
 _EQUAL = "equal"
+# Questions with their answers, each of which is planted beside a worse one.
+_KNOWN = (
+    ("What is the capital of Peru?", "The capital of Peru is Lima, on the Pacific coast."),
+    ("How many days are in a leap year?", "A leap year has 366 days, as February has 29."),
+    ("At what temperature does water freeze?", "Fresh water freezes at 0 degrees Celsius."),
+    ("Who wrote Pride and Prejudice?", "That novel was written by Jane Austen."),
+    ("What is 12 times 12?", "When you multiply 12 by 12, you get 144."),
+    ("Which planet is the largest?", "The largest planet in the solar system is Jupiter."),
+)
 
 
 def names_a_model(name: str, policy: Policy) -> bool:
@@ -56,3 +70,23 @@ async def judge_by_team(
         headers = {"content-type": "application/json"}
         async with httpx.AsyncClient(headers=headers, timeout=timeout_s) as client:
             yield lambda _: url_judge(partial(post, client))
+
+
+async def fault_of_judge(
+    name: str, policy: Policy, team: str, settings: Settings
+) -> Blocker | None:
+    """Try a judge on planted pairs, as a trial will. None if it passes."""
+    comparer, checks = Comparer(), []
+    async with (
+        private_gateway(policy, JUDGE, settings, JUDGE_TIMEOUT_S) as gateway,
+        judge_by_team(name, policy, gateway, JUDGE_TIMEOUT_S) as judge_for,
+    ):
+        if (judge := judge_for(team)) is None:
+            return None
+        for question, answer in _KNOWN:
+            request = ChatRequest({"messages": [{"role": "user", "content": question}]})
+            try:
+                checks.append(await comparer.check(judge, request, answer))
+            except (JudgeError, UnansweredError) as error:
+                return silent_judge(str(error).rstrip("."))
+    return None if standing(checks) == "trusted" else failed_judge(checks)

@@ -41,7 +41,7 @@ def summary_of(pairs: Sequence[Pair], max_loss: float) -> Pairs | None:
         wins=int(scores.wins),
         ties=int(scores.ties),
         losses=int(scores.losses),
-        unjudged=evidence.unjudged,
+        unjudged=int(evidence.unjudged),
         trouble=next((pair.trouble for pair in reversed(pairs) if pair.trouble), None),
         gained=Estimate(scores.gain or 0.0, *evidence.interval()),
         at_worst=evidence.at_worst.gain or 0.0,

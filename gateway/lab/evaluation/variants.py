@@ -7,20 +7,20 @@ from gateway.levers.catalog import ANSWER_CHANGING, switched_off, with_key
 from gateway.policy.compiled import Policy, Rule
 from gateway.policy.levers import Levers
 from gateway.policy.match import Header
+from gateway.trials.judge import REPLY_TOKENS
 
 POLICY = "policy"
 REPEAT = "repeat"  # the policy again, to show what differs by chance
 NO_POLICY = "none"
+JUDGE = "judge"  # no lever but the cap that a trial puts on its judge
 
 # A replayed answer would measure nothing, and an eval's requests are not traffic to sample.
-# A rule that only observes is tried as it would act.
 _THROUGHOUT = {
     "cache": None,
     "route.shadow": None,
     "capture": None,
     "trial": None,
     "stream": None,
-    "mode": "enforce",
 }
 _RULE_HEADER = "x-gateway-eval-rule"
 
@@ -34,20 +34,23 @@ def rules_in(variant: str, policy: Policy) -> tuple[Rule, ...]:
         dataclasses.replace(
             rule,
             levers=levers_in(variant, rule.levers),
-            conditions=rule.conditions and (Header(f"headers.{_RULE_HEADER}", (str(place),)),),
+            conditions=rule.conditions and (Header(f"headers.{_RULE_HEADER}", (str(rule.place),)),),
         )
-        for place, rule in enumerate(policy.rules)
+        for rule in policy.rules
     )
 
 
-def header_for_rule(policy: Policy, rule: Rule) -> dict[bytes, bytes]:
-    return {_RULE_HEADER.encode(): b"%d" % policy.rules.index(rule)} if rule.conditions else {}
+def header_for_rule(rule: Rule) -> dict[bytes, bytes]:
+    return {_RULE_HEADER.encode(): b"%d" % rule.place} if rule.conditions else {}
 
 
 def levers_in(variant: str, levers: Levers) -> Levers:
-    """A variant is one of the three above, or the name of the lever that it has off."""
+    """A variant is one of the four above, or the name of the lever that it has off."""
     if variant == NO_POLICY:
         return Levers()
+    if variant == JUDGE:
+        return Levers.model_construct(max_tokens=REPLY_TOKENS)
+    levers = levers.if_enforced  # a rule that only observes is tried as it would act
     for key, value in _THROUGHOUT.items():
         levers = with_key(levers, key, value)
     lever = ANSWER_CHANGING.get(variant)

@@ -10,7 +10,6 @@ from typing import Final
 from gateway.errors import GatewayError, bad_field
 from gateway.fairness import on_loop
 from gateway.levers.budget.steps import Steps, choose_steps, with_steps
-from gateway.levers.cap import has_structured_cap
 from gateway.levers.catalog import CATALOG
 from gateway.levers.plan import Plan, Replan
 from gateway.lru import LRU
@@ -24,6 +23,7 @@ from gateway.upstream.dispatch import Dispatch
 from gateway.upstream.headers import passed_on
 from gateway.upstream.target import PlannedTarget
 from gateway.wire.request import Generation
+from gateway.wire.structured import is_structured
 
 BUDGET_HEADER: Final = CATALOG["budget"].header
 
@@ -53,14 +53,17 @@ class BudgetLever:
 
     def apply(self, exchange: Exchange, plan: Plan[Generation]) -> Plan[Generation]:
         """Return the plan to carry out: this one, or a quicker one if this would miss."""
-        record, budget = exchange.record, (plan.dry_run or plan).levers.budget
+        record, budget = exchange.record, plan.levers.budget
+        is_observed = plan.dry_run is not None and not (budget and budget.steps)
+        if plan.dry_run and is_observed:
+            budget = plan.dry_run.levers.budget
         if budget is None and BUDGET_HEADER not in exchange.client.headers:
             return plan
         budget = budget or Budget()
         target_s = min(filter(None, (budget.ttft, _asked_for(exchange))), default=None)
         record.budget_ms = target_s and round(target_s * 1000, 3)
         exchange.after(After.MEASURE, self._learn)
-        if plan.dry_run or not budget.steps:
+        if is_observed or not budget.steps:
             return plan
         full = self._dispatch.target(plan)
         variants: dict[Steps, PlannedTarget | None] = {(): full}
@@ -112,7 +115,7 @@ class BudgetLever:
         self, variant: PlannedTarget, steps: Steps, decode_s: float
     ) -> tuple[PlannedTarget, Steps]:
         plan = variant.plan
-        if has_structured_cap(plan.levers, plan.origin.request):
+        if is_structured(plan.origin.request):
             return variant, steps  # half of it, however soon, would be of no use
         rate = on_loop(lambda: self._fleet.speed(plan.model, variant.effort).decode_tps)
         cap = max(int(rate * decode_s), _SHORTEST_CAP) if rate else None

@@ -108,7 +108,8 @@ class ModerationLever:
 
     async def dry_run(self, exchange: Exchange, plan: Plan[Generation]) -> None:
         """In observe mode nothing waits for the verdict, so it takes no stage."""
-        if options := plan.levers.moderation:
+        in_force = exchange.plan and exchange.plan.levers.moderation
+        if (options := plan.levers.moderation) and options != in_force:
             check = _check(exchange, options)
             with contextlib.suppress(GatewayError):
                 await enforce(check, self._verdict(exchange, plan, check), plan.decide, "request")
@@ -116,16 +117,22 @@ class ModerationLever:
     def early_work(self, exchange: Exchange, plan: Plan[Generation]) -> EarlyWork | None:
         """What a prefetch can begin for this request."""
         options = plan.levers.moderation
-        if options is None or not (texts := plan.origin.request.client_texts()):
+        if options is None or not (texts := plan.origin.request.moderated_texts(options.skip)):
             return None
         check = _check(exchange, options)
         judge = partial(self._moderator.verdicts_on, check, texts)
         return EarlyWork("moderation", _key(check, texts), judge, worth_sharing=bool)
 
-    async def flags(self, exchange: Exchange, plan: Plan[Generation], texts: list[str]) -> bool:
-        """For text that no client waits on. Raises ServiceError."""
+    async def flags_history(self, exchange: Exchange, plan: Plan[Generation]) -> bool:
+        """For a prompt that is to be warmed, whose last turn is a placeholder.
+
+        Raises ServiceError.
+        """
         options = plan.levers.moderation
-        return bool(options and await self._moderator.judge_input(_check(exchange, options), texts))
+        if options is None:
+            return False
+        texts = await exchange.compute(partial(plan.request.moderated_texts, options.skip))
+        return bool(await self._moderator.judge_input(_check(exchange, options), texts[:-1]))
 
     async def _verdict(
         self, exchange: Exchange, plan: Plan[Generation], check: Check
@@ -133,7 +140,7 @@ class ModerationLever:
         request = plan.origin.request
         if isinstance(request, CompletionsRequest) and request.has_token_prompt():
             raise ServiceError("a prompt of token ids cannot be read")
-        texts = await exchange.compute(request.client_texts)
+        texts = await exchange.compute(partial(request.moderated_texts, check.options.skip))
         if texts and plan.levers.prefetch:
             early = await self._prefetched.reuse(exchange, _key(check, texts), Verdicts)
             self._moderator.add_verdicts(early or {})

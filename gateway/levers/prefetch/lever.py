@@ -46,7 +46,7 @@ class PrefetchLever:
 
     async def handle(self, responder: Responder, plan: Plan[Conversation]) -> None:
         exchange = responder.exchange
-        options = None if plan.dry_run else plan.levers.prefetch
+        options = plan.levers.prefetch
         started = await self._start(exchange, plan, options) if options else []
         await responder.answer_json(202, encode({"id": exchange.record.id, "started": started}))
 
@@ -109,10 +109,9 @@ class PrefetchLever:
     async def _warm_prefix(
         self, exchange: Exchange, plan: Plan[Conversation], replica: Address
     ) -> None:
-        history = plan.request.client_texts()[:-1]  # the last is the placeholder
         headers = passed_on(exchange.forwarded, plan.headers, plan.model)
         with contextlib.suppress(GatewayError, ServiceError, TimeoutError):
-            if not await self._moderation.flags(exchange, plan, history):
+            if not await self._moderation.flags_history(exchange, plan):
                 bill = extra_call("prefetch", exchange.record)
                 await self._dispatch.in_background(
                     plan, headers, _LONGEST_WARMING_S, replica=replica, bill=bill

@@ -53,6 +53,8 @@ class RetrievalLever:
 
     async def dry_run(self, exchange: Exchange, plan: Plan[Request]) -> None:
         """In observe mode nothing waits for the search, so it takes no stage."""
+        if exchange.plan and exchange.plan.levers.retrieval == plan.levers.retrieval:
+            return  # the request itself makes that search
         if (options := plan.levers.retrieval) and (query := _query_of(plan.origin.request)):
             found = await self._search(exchange, options, query, Timeline.unrecorded())
             _settle_on(found, options, placement := Placement())

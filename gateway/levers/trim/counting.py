@@ -30,7 +30,7 @@ class TokenCounter:
 
     async def load_when_needed(self, live: LivePolicy, *, offline: bool) -> None:
         """The vocabulary takes half a second and much memory, so only a policy that trims asks."""
-        while not any(rule.levers.trim for rule in live.current.rules):
+        while not any(rule.written.trim for rule in live.current.rules):
             await asyncio.sleep(1)
         # A daemon, so that a download that hangs cannot hold up shutdown.
         threading.Thread(target=self.load, kwargs={"offline": offline}, daemon=True).start()

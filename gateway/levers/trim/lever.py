@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gateway.errors import GatewayError
 from gateway.fairness import LEVER_WORK
+from gateway.levers.catalog import with_key
 from gateway.levers.plan import SKIPPED, Plan
 from gateway.levers.trim.counting import TokenCounter
 from gateway.levers.trim.history import can_drop, droppable_groups, groups_to_drop
@@ -46,22 +47,31 @@ class TrimLever:
 
         Returns the levers, without `select` where it would cost more time than it saves.
         """
+        if levers.mode == "observe":
+            observed, _ = await self._work_ahead(exchange, request, levers.if_enforced)
+            levers = levers.model_copy(update={"observed": observed})
+        levers, why_not = await self._work_ahead(exchange, request, levers)
+        if why_not:
+            exchange.decide("select", SKIPPED, why_not)
+        return levers
+
+    async def _work_ahead(
+        self, exchange: Exchange, request: Conversation, levers: Levers
+    ) -> tuple[Levers, str | None]:
         options = levers.trim
         if options is None:
-            return levers
+            return levers, None
         if not await exchange.compute(partial(_may_be_too_long, request, options)):
-            return levers
+            return levers, None
         texts = await exchange.compute(lambda: [t for i in request.items for t in texts_in(i)])
         await self.counter.count_ahead(texts, is_large=exchange.is_large)
         if not options.select:
-            return levers
+            return levers, None
         new = await exchange.compute(partial(self._unselected, request, options))
         why_not = await self._select_ahead(new, is_needed=bool(options.max_input_tokens))
         if why_not is None:
-            return levers
-        if levers.mode != "observe":
-            exchange.decide("select", SKIPPED, why_not)
-        return levers.model_copy(update={"trim": options.model_copy(update={"select": False})})
+            return levers, None
+        return with_key(levers, "trim.select", False), why_not
 
     def _unselected(self, request: Conversation, options: Trim) -> list[_LongText]:
         long_texts = self._long_texts(request, options)

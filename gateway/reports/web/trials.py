@@ -26,13 +26,16 @@ def trial_card(trial: TrialSummary, name: Child, details: Child = None) -> Marku
     heading = tag(
         "header",
         tag("h2", name),
-        tag(f"span.badge.{trial.state}", trial.state),
+        tag(f"span.badge.{'blocked' if trial.blocked_by else trial.state}", said.state(trial)),
         tag("span.note", f"{printable(trial.team)}, since {moment(trial.started_at)} UTC"),
     )
     return tag(
         "section.card.trial",
         heading,
-        tag("p.verdict", tag("strong", trial.reason), " ", said.speed(trial)),
+        tag(
+            "p.verdict.concern" if trial.blocked_by else "p.verdict",
+            *(tag("strong", trial.reason), " ", said.block(trial) or said.speed(trial)),
+        ),
         _tiles(trial),
         tag("div.columns", _interval_chart(trial), _latency_bars(trial)),
         details,
