@@ -1,9 +1,7 @@
 """`gateway cases`"""
 
 import argparse
-import contextlib
 import itertools
-import os
 import sys
 import time
 from pathlib import Path
@@ -14,6 +12,7 @@ from gateway.cli.lab_support import as_command_errors
 from gateway.policy.match import LABEL_HEADER
 from gateway.settings import Settings
 from gateway.store.pairs import Captured, CaptureStore
+from gateway.whole_file import write_whole
 from gateway.wire.jsoncodec import Json, encode
 
 _VERSION = 1
@@ -43,16 +42,13 @@ def run(arguments: argparse.Namespace, settings: Settings) -> None:
             f"no captured requests{of_team(arguments.team)}{narrowed} in {store.path}; a rule needs"
             " `capture`, and GATEWAY_DATA_DIR must be as the server has it"
         )
-    with as_command_errors(), contextlib.ExitStack() as stack:
-        out = sys.stdout.buffer
+    lines = (encode(_case(row)) + b"\n" for row in itertools.chain([first], wanted))
+    with as_command_errors():
         if arguments.output:
-            out = stack.enter_context(open(arguments.output, "wb", opener=_privately))
-        for row in itertools.chain([first], wanted):
-            out.write(encode(_case(row)) + b"\n")
-
-
-def _privately(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)  # it holds users' text
+            write_whole(arguments.output, lines, mode=0o600)  # it holds users' text
+        else:
+            sys.stdout.buffer.writelines(lines)
+            sys.stdout.buffer.flush()
 
 
 def _case(row: Captured) -> Json:

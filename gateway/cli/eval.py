@@ -25,6 +25,7 @@ from gateway.policy.loader import load_policy
 from gateway.policy.problems import suggestion
 from gateway.reports.terminal import plain_console
 from gateway.settings import Settings
+from gateway.whole_file import write_whole
 from gateway.wire.jsoncodec import encode
 
 _INCOMPLETE, _DROP, _UNDECIDED = 1, 3, 4  # argparse exits with 2
@@ -86,7 +87,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         )
         document = json.dumps(msgspec.to_builtins(report), indent=2)
         if arguments.output:
-            arguments.output.write_text(document + "\n")
+            write_whole(arguments.output, [document.encode(), b"\n"])
         if arguments.format == "json":
             print(document)
         else:

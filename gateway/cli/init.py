@@ -22,6 +22,7 @@ from gateway.policy.profiles import kind_of_host
 from gateway.reports.formatting import printable
 from gateway.settings import Settings
 from gateway.upstream.services import ServiceError
+from gateway.whole_file import write_whole
 
 _MOST_MODELS = 20
 _OWN_KEY = "GATEWAY_UPSTREAM_KEY"
@@ -49,13 +50,18 @@ def run(arguments: argparse.Namespace, settings: Settings) -> None:
     text = draft.text({team: digest for team, (_, digest) in keys.items()}, admin_hash)
     draft.check(text, output, settings)
     try:
-        with output.open("x", encoding="utf-8") as file:
-            file.write(text)
+        write_whole(output, [text.encode()], must_be_new=True)
     except OSError as error:
         raise CommandError(f"{output} cannot be written: {error.strerror}") from None
-    for team, (key, _) in keys.items():
-        print(f"{team}: {key}")
-    print(f"{'(admin)' if 'admin' in keys else 'admin'}: {admin_key}", flush=True)
+    try:
+        for team, (key, _) in keys.items():
+            print(f"{team}: {key}")
+        print(f"{'(admin)' if 'admin' in keys else 'admin'}: {admin_key}", flush=True)
+    except OSError as error:
+        output.unlink()  # nobody has its keys, and it would stop the next `init`
+        raise CommandError(
+            f"the keys cannot be shown ({error.strerror}), so no policy was written"
+        ) from None
     notes = [*draft.notes, f"Wrote {output}. It holds only hashes, so keep the keys above."]
     if unset := draft.unset_variables():
         notes.append(f"Set these in the gateway's environment: {', '.join(unset)}.")

@@ -28,7 +28,8 @@ def as_command_errors() -> Iterator[None]:
     except BrokenPipeError:
         raise
     except OSError as error:
-        raise CommandError(f"{error.filename}: {error.strerror}") from None
+        where = f"{error.filename}: " if error.filename else ""  # a failed write names no file
+        raise CommandError(f"{where}{error.strerror}") from None
 
 
 def figures_table(*headings: str) -> Table:

@@ -11,6 +11,7 @@ from gateway.lab.training.curve import Point
 from gateway.lab.training.outcomes import read_outcomes
 from gateway.reports.terminal import plain_console
 from gateway.settings import Settings
+from gateway.whole_file import write_whole
 from gateway.wire.jsoncodec import Json, encode
 
 _STEPS = 10
@@ -45,9 +46,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> None:
         raise CommandError(f"--output {output} should be a file in a folder that exists")
     with as_command_errors():
         training = train(read_outcomes(arguments.outcomes), arguments.max_loss)
-        unfinished = output.with_name(f"{output.name}.part")  # a reload never reads half a file
-        unfinished.write_bytes(encode(training.file) + b"\n")
-        unfinished.replace(output)
+        write_whole(output, [encode(training.file), b"\n"])
     steps = {
         min(training.curve, key=lambda point: abs(point.small_share - step / _STEPS))
         for step in range(_STEPS + 1)
