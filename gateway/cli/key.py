@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from gateway.cli.arguments import policy_file, team_argument
+from gateway.cli.failure import CommandError
 from gateway.policy.file import new_key
 from gateway.policy.problems import closest
 from gateway.settings import Settings
@@ -20,9 +21,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, settings: Settings) -> None:
     file, team = policy_file(settings), arguments.team
     key, digest = new_key()
-    place = ("teams", team, "keys") if team else ("admin_keys",)
-    file.save(file.text.insert(place, None, digest))
-    print(f"{team or 'admin'}: {key}")
+    file.save(file.with_key(team, digest))
+    try:
+        print(f"{team or 'admin'}: {key}", flush=True)
+    except OSError as error:
+        lost = f"its hash is in {file.path}, where it is of no use"
+        raise CommandError(f"the key cannot be shown ({error.strerror}); {lost}") from None
     notes = [f"Only its hash is in {file.path}, so it cannot be shown again."]
     if team and file.policy.is_open:
         notes.append("This is the first team: from now on, every call needs a key.")

@@ -12,8 +12,11 @@ from gateway.policy.yaml_tree import Node
 _MAY_HOLD_SECRETS = {("headers",), ("url",)}
 
 
-def diff_for_team(before: PolicyText, after: PolicyText, team: str, file: str) -> str:
-    """Without lines of context. What else shares a changed line is shown as `...`."""
+def diff_for_team(before: PolicyText, after: PolicyText, team: str | None, file: str) -> str:
+    """Without lines of context. What else shares a changed line is shown as `...`.
+
+    With no team it is for the operator, who sees `defaults` and every rule, less their secrets.
+    """
     old, new = (_lines(policy.text) for policy in (before, after))
     shown_old, shown_new = (_lines(_masked(policy, team)) for policy in (before, after))
     lines = [f"--- {file}", f"+++ {file}"]
@@ -33,7 +36,7 @@ def _range(start: int, end: int) -> str:
     return f"{start + (end > start)},{end - start}"
 
 
-def _masked(policy: PolicyText, team: str) -> str:
+def _masked(policy: PolicyText, team: str | None) -> str:
     parts, place = [], 0
     for node in _private(policy.root, team):
         hidden = re.sub(r"\S[^\r\n]*", "...", policy.text[node.start : node.end])
@@ -42,14 +45,17 @@ def _masked(policy: PolicyText, team: str) -> str:
     return "".join(parts) + policy.text[place:]
 
 
-def _private(root: Node, team: str) -> Iterator[Node]:
+def _private(root: Node, team: str | None) -> Iterator[Node]:
     """In the order of the text: all but the team's own rules and the other rules' names."""
     for key, section in root.pairs:
+        if team is None and spelling_free((key.value,)) == ("defaults",):
+            yield from _secrets(section)
+            continue
         if spelling_free((key.value,)) != ("rules",):
             yield section
             continue
         for rule in section.children:
-            if _is_for(rule, team):
+            if team is None or _is_for(rule, team):
                 yield from _secrets(rule)
             else:
                 yield from (value for name, value in rule.pairs if name.value != "name")

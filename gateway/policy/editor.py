@@ -1,15 +1,34 @@
 """Changing values in a policy's text, and leaving every other character as it is.
 
 Libraries that load and dump YAML keep comments at best: they indent, quote and wrap the whole file
-anew. So each edit is spliced in, and read again to prove that it changed nothing else.
+anew. So each edit is spliced in, and read again to prove that it changed no other value and lost
+no comment.
 """
 
 import re
+from functools import cached_property
 from typing import Any
+
+import yaml
 
 from gateway.policy.document import spelling_free
 from gateway.policy.problems import Location, path_of
-from gateway.policy.yaml_tree import Node, in_block, in_flow, parse_tree, written
+from gateway.policy.yaml_tree import (
+    Node,
+    comments_in,
+    in_block,
+    in_flow,
+    is_null,
+    may_expand_to,
+    parse_tree,
+    variables_in,
+    written,
+)
+
+_REST_OF_LINE = re.compile(r"[^\r\n]*")
+_COMMENT_LINE = re.compile(r"(?:[ \t]*[\r\n])+( *)#[^\r\n]*")
+_UP_TO_NEXT_ENTRY = re.compile(r"(?:\s|#[^\r\n]*+)*,[ \t]*")
+_CLOSERS_AND_COMMENT = re.compile(r"((?:[ \t]*[]},])*)([ \t]*#[^\r\n]*)")
 
 
 class EditError(Exception):
@@ -30,46 +49,78 @@ class PolicyText:
         """As it is written, or None."""
         data = self._data
         for key in self._spelt(path):
-            if isinstance(data, dict):
-                data = data.get(key)
-            else:
-                data = data[key] if isinstance(data, list) and isinstance(key, int) else None
+            data = _inner(data, key)
         return data
 
     def set(self, path: Location, value: Any) -> "PolicyText":
-        path, value = self._spelt(path), written(value, as_json=self._is_json)
-        return self._checked(self._unshared(path, whole=True)._set(path, value), path, value)
+        path, value = self._to_edit(path), written(value, as_json=self._is_json)
+        text = self._unshared(path, whole=True)._set(path, value)
+        return self._checked(text, path, value)
 
     def insert(self, path: Location, index: int | None, item: Any) -> "PolicyText":
         """Into the list at `path`, which may be absent or a single value. None means last."""
-        path, item = self._spelt(path), written(item, as_json=self._is_json)
+        path, item = self._to_edit(path), written(item, as_json=self._is_json)
         old = self.get(path)
-        items = old if isinstance(old, list) else [] if old in (None, "", "null", "~") else [old]
+        items = old if isinstance(old, list) else [] if is_null(old) else [old]
         index = len(items) if index is None else index
         value = [*items[:index], item, *items[index:]]
         own = self._unshared(path, whole=False)
         reached, _, key, node = own._reach(path)
-        if reached != path or not (key and node and node.kind == "list" and node.children):
+        if not items:
             return self.set(path, value)
+        if reached != path or not (key and node and node.kind == "list"):
+            return self.set(path, items).insert(path, index, item)
         return self._checked(own._insert(key, node, index, item), path, value)
 
+    def remove(self, path: Location) -> "PolicyText":
+        """Takes a key out of its section, if it is there. Comments on its lines are kept."""
+        path = self._to_edit(path)
+        if self.get(path) is None:
+            return self
+        section = path[:-1]
+        rest = {key: value for key, value in self.get(section).items() if key != path[-1]}
+        reached, parent, _, _ = self._reach(path)
+        if reached != path or not rest:  # the section is an alias, is merged in, or ends up empty
+            return self.set(section, rest)
+        own, merge = self, (*section, "<<")
+        if path[-1] in self._merged_into(parent):
+            # Nothing can be taken out of a merge, so the keys that it brings are written out.
+            for key in [key for key in rest if _entry(parent, key)[0] is None]:
+                own = own.set((*section, key), rest[key])
+            own = _read_again(own._unshared(merge, whole=True)._remove(merge), path)
+        text = own.text if own.get(path) is None else own._unshared(path, whole=True)._remove(path)
+        return self._checked(text, section, rest)
+
     def _checked(self, text: str, path: Location, value: Any) -> "PolicyText":
-        edited = PolicyText(text)
-        if edited._data != _with(self._data, path, value):
-            raise EditError(f"{path_of(path)} is laid out in a way that only you can edit safely")
+        edited = _read_again(text, path)
+        before, after = ([c[0].rstrip() for c in each._comments] for each in (self, edited))
+        if edited._data != _with(self._data, path, value) or before != after:
+            raise _unsafe(path)
         return edited
+
+    @cached_property
+    def _comments(self) -> list[re.Match[str]]:
+        return comments_in(self.text, self.root)
+
+    def _to_edit(self, path: Location) -> Location:
+        """A key that seems absent may be there in another environment, under a variable."""
+        data, path = self._data, self._spelt(path)
+        for depth, key in enumerate(path):
+            if isinstance(data, dict) and isinstance(key, str) and key not in data:
+                for other in data:
+                    if may_expand_to(other, key):
+                        raise variable_error(path[:depth], variables_in(other)[0])
+            data = _inner(data, key)
+        return path
 
     def _spelt(self, path: Location) -> Location:
         """With each key as the file spells it. The names of teams are exact."""
         data, spelt = self._data, list[str | int]()
         for depth, key in enumerate(path):
-            if isinstance(data, dict):
-                if not (depth == 1 and spelling_free(path[:1]) == ("teams",)):
-                    alike = (k for k in data if spelling_free((k,)) == spelling_free((key,)))
-                    key = next(alike, key)
-                data = data.get(key)
-            else:
-                data = data[key] if isinstance(data, list) and isinstance(key, int) else None
+            is_team = depth == 1 and spelling_free(path[:1]) == ("teams",)
+            if isinstance(data, dict) and not is_team:
+                key = next((k for k in data if spelling_free((k,)) == spelling_free((key,))), key)
+            data = _inner(data, key)
             spelt.append(key)
         return tuple(spelt)
 
@@ -83,6 +134,12 @@ class PolicyText:
             parent = node
         raise ValueError("the path is empty")
 
+    @staticmethod
+    def _merged_into(mapping: Node) -> list[str]:
+        merge = _entry(mapping, "<<")[1]
+        sources = merge.data() if merge else []
+        return [key for s in (sources if isinstance(sources, list) else [sources]) for key in s]
+
     def _unshared(self, path: Location, *, whole: bool) -> "PolicyText":
         """Whatever refers to a value that is about to change keeps the old one.
 
@@ -95,8 +152,10 @@ class PolicyText:
             return self
         alias, mark = shared.aliases[0], f"&{shared.anchor}"
         text = self._spliced(alias.start, alias.end, f"{mark} {in_flow(shared.data())}")
-        text = text[: shared.start] + text[shared.start :].replace(mark, "", 1).lstrip(" ")
-        return PolicyText(text)._unshared(path, whole=whole)
+        start = text.index(mark, shared.start)
+        before, after = text[:start], text[start + len(mark) :].lstrip(" ")
+        text = (before.rstrip(" ") if after[0] in "\r\n" else before) + after
+        return _read_again(text, path)._unshared(path, whole=whole)
 
     def _set(self, path: Location, value: Any) -> str:
         reached, parent, key, node = self._reach(path)
@@ -107,41 +166,126 @@ class PolicyText:
         if node is None:
             name, column = in_flow(reached[-1], as_json=self._is_json), parent.children[0].column
             if parent.is_flow:
-                return self._in_flow_after(
-                    parent.children[-2], parent.children[-1], f"{name}: {flow}"
-                )
+                return self._in_flow_after(parent, len(parent.children) - 1, f"{name}: {flow}")
             lines = [f"{name}:", *section] if section else [f"{name}: {flow}"]
-            return self._lines_after(parent.end, column, lines)
-        if key and section:
+            return self._lines_after(self._with_its_comments(parent.end, column), column, lines)
+        if key and section and is_null(node.data()):
             text = self._lines_after(node.end, key.column, section)
-            return f"{text[: key.end]}:{text[node.end :]}"
+            return text[: node.start].rstrip(" ") + text[node.end :]
+        if key and section and not node.children and node.kind == "list":
+            text = self._replaced(key.end, node.end, ":", key.column + 2)
+            return _read_again(text, path)._lines_after(key.end, key.column, section)
+        column = (key or node).column
         if key and (node.start == node.end or (node.children and not node.is_flow)):
-            return self._spliced(key.end, node.end, f": {flow}")
-        return self._spliced(node.start, node.end, flow)
+            return self._replaced(key.end, node.end, f": {flow}", column + 2)
+        if node.start == node.end:  # a dash with nothing after it
+            flow = f" {flow}"
+        return self._replaced(node.start, node.end, flow, column + 2)
 
     def _insert(self, key: Node, node: Node, index: int, item: Any) -> str:
+        """Comments above the next item stay with that item."""
         items, flow = node.children, in_flow(item, as_json=self._is_json)
         if node.is_flow and index:
-            return self._in_flow_after(items[index - 1], items[index - 1], flow)
+            return self._in_flow_after(node, index - 1, flow)
+        if node.is_flow and self._starts_line(items[0]):
+            bracket = self.text.index("[", node.start)
+            return self._lines_after(bracket, items[0].column, [f"{flow},"])
         if node.is_flow:
-            return self._spliced(items[0].start, items[0].start, flow + self._comma(items[0]))
+            return self._spliced(items[0].start, items[0].start, f"{flow}, ")
         dash = re.search(r"[\r\n]( *)-\s", self.text[key.end : items[0].start + 1])
-        after = items[index - 1] if index else key  # so that comments stay with the item below them
-        return self._lines_after(after.end, len(dash[1]) if dash else 0, in_block([item]))
+        column = len(dash[1]) if dash else 0
+        after = self._with_its_comments(items[index - 1].end, column) if index else key.end
+        return self._lines_after(after, column, in_block([item]))
 
-    def _in_flow_after(self, first: Node, last: Node, entry: str) -> str:
-        return self._spliced(last.end, last.end, self._comma(first) + entry)
+    def _remove(self, path: Location) -> str:
+        _, parent, key, node = self._reach(path)
+        assert key
+        assert node
+        comma = _UP_TO_NEXT_ENTRY.match(self.text, node.end) if parent.is_flow else None
+        if parent.is_flow and not comma:  # the last entry, so the comma before it goes too
+            return self._replaced(parent.children[-3].end, node.end, "", key.column)
+        text = self._replaced(key.start, comma.end() if comma else node.end, "", key.column)
+        before, after = text[: key.start], text[key.start :].lstrip(" \t")
+        if after[:1] not in ("", "\r", "\n"):
+            return before + after
+        if self._starts_line(key):
+            return before.rstrip(" \t").removesuffix("\n").removesuffix("\r") + after
+        return before.rstrip(" ") + after if parent.is_flow else before + after.lstrip()
 
-    def _comma(self, neighbour: Node) -> str:
-        before = self.text[neighbour.start - neighbour.column : neighbour.start]
-        return ", " if before.strip() else f",{self._newline}{before}"
+    def _in_flow_after(self, parent: Node, index: int, entry: str) -> str:
+        """Adds an entry after the child at `index`, which keeps the comment that ends its line."""
+        last = parent.children[index]
+        first = parent.children[index - 1] if parent.kind == "mapping" else last
+        new_line = self._newline + " " * first.column
+        tail = _CLOSERS_AND_COMMENT.match(self.text, last.end)
+        # After `{a: 1}` or `{a: [1]}` on one line, a comment is about the whole section.
+        if tail and (self._starts_line(first) or "}" not in tail[1]):
+            return self._spliced(last.end, tail.end(), f",{tail[2]}{new_line}{entry}{tail[1]}")
+        gap = new_line if self._starts_line(first) else " "
+        return self._spliced(last.end, last.end, f",{gap}{entry}")
+
+    def _starts_line(self, node: Node) -> bool:
+        return not self.text[node.start - node.column : node.start].strip()
+
+    def _with_its_comments(self, end: int, column: int) -> int:
+        """Where an entry ends, with the comments below it that are indented beyond `column`."""
+        end = self._line_end(end)
+        while (below := _COMMENT_LINE.match(self.text, end)) and len(below[1]) > column:
+            end = below.end()
+        return end
+
+    def _line_end(self, place: int) -> int:
+        rest = _REST_OF_LINE.match(self.text, place)
+        assert rest
+        return rest.end()
 
     def _lines_after(self, place: int, column: int, lines: list[str]) -> str:
-        end = place + len(re.split(r"[\r\n]", self.text[place:], maxsplit=1)[0])
+        end = self._line_end(place)
         return self._spliced(end, end, "".join(self._newline + " " * column + x for x in lines))
+
+    def _replaced(self, start: int, end: int, new: str, column: int) -> str:
+        """Comments on the first line stay there, and later ones get their own lines at `column`."""
+        first_line_end, new_line = self._line_end(start), self._newline + " " * column
+        if end <= first_line_end:
+            return self._spliced(start, end, new)
+        inside = [comment for comment in self._comments if start <= comment.start() < end]
+        for comment in inside:
+            gap = "  " if new or self.text[start - 1] != " " else ""
+            new += (gap if comment.start() < first_line_end else new_line) + comment[0]
+        rest = self.text[end : self._line_end(end)].lstrip()
+        if not (rest.startswith("#") or (rest and inside)):
+            return self._spliced(start, end, new)
+        is_line_empty = not (new or self.text[start - column : start].strip(" -"))
+        return self._spliced(
+            start, self._line_end(end), rest if is_line_empty else new + new_line + rest
+        )
 
     def _spliced(self, start: int, end: int, new: str) -> str:
         return self.text[:start] + new + self.text[end:]
+
+
+def variable_error(path: Location, variable: str) -> EditError:
+    return EditError(
+        f"The policy's {path_of(path) or 'top level'} depends on the variable {variable}, which may"
+        " have another value where the gateway runs, so make this change by hand."
+    )
+
+
+def _unsafe(path: Location) -> EditError:
+    return EditError(f"{path_of(path)} is laid out in a way that only you can edit safely")
+
+
+def _read_again(text: str, path: Location) -> PolicyText:
+    try:
+        return PolicyText(text)
+    except (yaml.YAMLError, KeyError):  # the latter for an alias that has lost its anchor
+        raise _unsafe(path) from None
+
+
+def _inner(data: Any, key: str | int) -> Any:
+    if isinstance(data, dict):
+        return data.get(key)
+    return data[key] if isinstance(data, list) and isinstance(key, int) else None
 
 
 def _entry(parent: Node, step: str | int) -> tuple[Node | None, Node | None]:

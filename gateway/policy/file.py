@@ -1,15 +1,17 @@
 """A policy's file, for the commands that write to it."""
 
+import itertools
 import json
-import os
 import secrets
-import tempfile
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from gateway.policy.compiled import Policy, key_digest
 from gateway.policy.editor import EditError, PolicyText
 from gateway.policy.loader import parse_policy, read_policy_file
+from gateway.policy.problems import Location, path_of
 from gateway.settings import Settings
+from gateway.whole_file import write_whole
 
 # These keep a byte order mark as a character, so that it is written back.
 _KEEPING_THE_MARK = {"utf-8-sig": "utf-8", "utf-16": "utf-16-{}", "utf-32": "utf-32-{}"}
@@ -26,32 +28,62 @@ class PolicyFile:
         found, order = json.detect_encoding(content), "le" if content[0] == 0xFF else "be"
         self._encoding = _KEEPING_THE_MARK.get(found, found).format(order)
         self.text = PolicyText(content.decode(self._encoding, "surrogateescape"))
+        self._compiled = self.text, self.policy
 
     def compile(self, edited: PolicyText) -> Policy:
-        return parse_policy(self._encoded(edited), self.path, self._settings)
+        if self._compiled[0] is not edited:
+            policy = parse_policy(self._encoded(edited), self.path, self._settings)
+            self._compiled = edited, policy
+        return self._compiled[1]
+
+    def verify(self, edited: PolicyText, may_differ: Collection[Location]) -> None:
+        """Raises EditError if the edit changes the meaning of any other part of the policy."""
+        before, after = (
+            [entry for entry in _meaning(policy) if entry[0] not in may_differ]
+            for policy in (self.policy, self.compile(edited))
+        )
+        for old, new in itertools.zip_longest(before, after):
+            if old != new:
+                part = path_of((old or new)[0])
+                raise EditError(f"The edit would also change {part}, so make it by hand.")
+
+    def with_key(self, team: str | None, key_hash: str) -> PolicyText:
+        """With one more key for a team, which may be new, or with no team for an admin."""
+        place = ("teams", team, "keys") if team else ("admin_keys",)
+        edited = self.text.insert(place, None, key_hash)
+        is_new = team and team not in self.policy.teams
+        own = [place, place[:2]] if is_new else [place]
+        # Admins' keys count only once there is a team.
+        self.verify(edited, [*own, ("admin_keys",)] if self.policy.is_open else own)
+        return edited
 
     def save(self, edited: PolicyText) -> None:
-        """In one step, so that a gateway never reads half of it. Links, mode and owner are kept."""
+        """Whole or not at all, and only if nobody has edited the file since it was opened."""
         self.compile(edited)
-        target = self.path.resolve()
         try:
-            with tempfile.TemporaryDirectory(dir=target.parent, prefix=".gateway-") as folder:
-                draft, was = Path(folder, target.name), target.stat()
-                with draft.open("wb") as file:
-                    file.write(self._encoded(edited))
-                    file.flush()
-                    os.fsync(file.fileno())
-                if (draft.stat().st_uid, draft.stat().st_gid) != (was.st_uid, was.st_gid):
-                    os.chown(draft, was.st_uid, was.st_gid)
-                draft.chmod(was.st_mode)
-                if target.read_bytes() != self._content:
-                    raise EditError(f"{self.path} was edited meanwhile; run the command again")
-                draft.replace(target)
+            write_whole(self.path, [self._encoded(edited)], must_hold=self._content)
         except OSError as error:
             raise EditError(f"{self.path} cannot be written: {error.strerror}") from None
 
     def _encoded(self, edited: PolicyText) -> bytes:
         return edited.text.encode(self._encoding, "surrogateescape")
+
+
+def _meaning(policy: Policy) -> Iterator[tuple[Location, object]]:
+    """Each part of a compiled policy. Only the order of rules means anything."""
+    for name in sorted(policy.backends):
+        yield ("backends", name), policy.backends[name].spec
+    for name in sorted(policy.models):
+        yield ("models", name), policy.models[name].spec
+    yield ("default_backend",), policy.default_backend and policy.default_backend.name
+    yield ("sources",), policy.sources
+    for name, team in sorted(policy.team_specs.items()):
+        yield ("teams", name), team.model_copy(update={"keys": ()})
+        yield ("teams", name, "keys"), team.keys
+    yield ("admin_keys",), {key for key, caller in policy.callers.items() if caller.is_admin}
+    for rule in policy.rules:
+        yield ("rules", rule.name, "match"), rule.match
+        yield ("rules", rule.name), rule.levers.model_dump()
 
 
 def new_key() -> tuple[str, str]:

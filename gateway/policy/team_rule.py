@@ -1,15 +1,32 @@
-"""Setting levers for one team, whichever rule it shares with others."""
+"""Setting levers for one team, whichever rule it shares with others.
+
+An edit is worked out from the policy as it compiles in this shell, while the gateway may run with
+other variables. So an edit that rests on the value of a variable is refused.
+"""
 
 import glob
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from gateway.policy.compiled import DEFAULT_TEAM, Policy, Rule
-from gateway.policy.editor import PolicyText
+from gateway.policy.document import spelling_free
+from gateway.policy.editor import PolicyText, variable_error
 from gateway.policy.file import PolicyFile
-from gateway.policy.match import matches_any
+from gateway.policy.match import covers, implies, matches_any
 from gateway.policy.problems import Location
+from gateway.policy.yaml_tree import is_null, may_expand_to, variables_in
+
+REMOVE: Final = object()
+"""As a value in `levers`: take the key out of the rule, which then inherits it from `defaults`."""
+
+_DEFAULTS: Location = ("defaults",)
+# A new value for each of these keys is also worked out from the other key.
+_DERIVED_FROM: dict[Location, Location] = {
+    ("max_tokens",): ("max_structured_tokens",),
+    ("max_structured_tokens",): ("max_tokens",),
+    ("retrieval", "candidates"): ("retrieval", "top_k"),
+}
 
 
 class RuleEdit(NamedTuple):
@@ -17,55 +34,181 @@ class RuleEdit(NamedTuple):
     rule: str  # which the team's requests fall under afterwards
 
 
-def set_for_team(file: PolicyFile, rule: Rule, team: str, levers: dict[str, Any]) -> RuleEdit:
-    """A shared rule stays as it is, and the team gets a copy of it just above."""
-    policy = file.policy
+def set_for_team(
+    file: PolicyFile, rule: Rule, team: str | None, levers: dict[str, Any]
+) -> RuleEdit:
+    """A shared rule stays as it is, and the team gets a copy of it just above.
+
+    With no team, the rule itself changes for all its teams, and the last rule is `defaults`.
+    Raises EditError, or PolicyError if the result would not be valid.
+    """
+    policy, text = file.policy, file.text
     index = policy.rules.index(rule)
     is_written = index < len(policy.rules) - 1
-    others = (name for name in policy.teams or (DEFAULT_TEAM,) if name != team)
-    if not is_written or any(matches_any(name, rule.match.team) for name in others):
-        name = _free_name(policy, f"{team}-{rule.name}" if is_written else team)
-        text = _with_copy(file, index, name, team)
-        # If the copy leaves the rule with no requests, the other teams never got as far as it.
-        if not is_written or len(file.compile(text).warnings) <= _warnings_if_shared(policy, rule):
-            return RuleEdit(_with_levers(text, index, levers), name)
-    return RuleEdit(_with_levers(file.text, index, levers), rule.name)
+    at = ("rules", index) if is_written else _DEFAULTS
+    has_own_keys = is_written or team is None
+    changes = {
+        path: value
+        for path, value in _changes(levers)
+        if value is not REMOVE or (has_own_keys and text.get((*at, *path)) is not None)
+    }
+    if not changes:
+        return RuleEdit(text, rule.name)
+    _refuse_variable_levers(text, at, changes)
+    _refuse_variable_models(file, changes)
+    name, may_differ = rule.name, list[Location]()
+    if team is not None:
+        _refuse_variable_match(file, index, team)
+        if not is_written or _is_shared(file, index, team):
+            name = _free_name(policy, f"{team}-{rule.name}" if is_written else team)
+            text, at = _with_copy(file, index, name, team), ("rules", index)
+            may_differ.append(("rules", name, "match"))
+    for path, value in changes.items():
+        text = text.remove((*at, *path)) if value is REMOVE else text.set((*at, *path), value)
+    changed = [heir.name for heir in policy.rules] if at == _DEFAULTS else [name]
+    file.verify(text, {*may_differ, *(("rules", each) for each in changed)})
+    return RuleEdit(text, name)
 
 
-def _warnings_if_shared(policy: Policy, rule: Rule) -> int:
-    """The copy repeats those that are about the rule itself."""
-    at = ("rules", policy.rules.index(rule))
-    own = [w for w in policy.warnings if w.location[:2] == at and w.location[-1] != "team"]
-    return len(policy.warnings) + len(own)
+def _changes(section: dict[str, Any]) -> Iterator[tuple[Location, Any]]:
+    """A lever's other keys stay. A trial is replaced whole, unless keys are removed from it."""
+    for key, value in section.items():
+        leaves = list(_leaves((key,), value))
+        is_whole = key == "trial" and all(leaf is not REMOVE for _, leaf in leaves)
+        yield from [((key,), value)] if is_whole else leaves
+
+
+def _leaves(path: Location, value: Any) -> Iterator[tuple[Location, Any]]:
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _leaves((*path, key), inner)
+    else:
+        yield path, value
+
+
+def _refuse_variable_levers(text: PolicyText, at: Location, changes: dict[Location, Any]) -> None:
+    """Removing a key means the same in every environment, but replacing its value may not."""
+    read: list[Location] = [("mode",)]
+    is_trial_changed = any(path[0] == "trial" for path in changes)
+    if is_trial_changed:
+        read.append(("trial", "levers"))
+    for changed, value in changes.items():
+        if value is REMOVE:
+            continue
+        _refuse_variable(text, (*at, *changed))
+        for path, _ in _leaves(changed, value):
+            read.append(path)
+            if path[:2] == ("trial", "control"):  # which copies the rule's present values
+                read.append(path[2:])
+            elif is_trial_changed:  # a trial that ends may hand the control's values back
+                read.append(("trial", "control", *path))
+            if path in _DERIVED_FROM:
+                read.append(_DERIVED_FROM[path])
+    for path in read:
+        own = text.get((*at, *path))
+        _refuse_variable(text, (*at, *path))
+        if own is None or isinstance(own, dict):  # a section is merged with that of `defaults`
+            _refuse_variable(text, (*_DEFAULTS, *path))
+
+
+def _refuse_variable_models(file: PolicyFile, changes: dict[Location, Any]) -> None:
+    for change in changes.items():
+        for _, value in _leaves(*change):
+            if isinstance(value, str) and value in file.policy.models:
+                _refuse_variable_name(file.text, "models", value)
+
+
+def _refuse_variable_match(file: PolicyFile, index: int, team: str) -> None:
+    """Which rule is the team's must not depend on the environment."""
+    text, rules = file.text, file.policy.rules
+    _refuse_variable_name(text, "teams", team)
+    if index == len(rules) - 1:
+        return
+    _refuse_variable(text, ("rules", index, "match", "team"))
+    # Rules that match the same requests here may match different ones elsewhere.
+    requests = rules[index].match.model_dump(exclude={"team"})
+    for place, other in enumerate(rules[:-1]):
+        if (
+            matches_any(team, other.match.team)
+            and other.match.model_dump(exclude={"team"}) == requests
+            and _written_requests(text, place) != _written_requests(text, index)
+        ):
+            _refuse_variable(text, ("rules", index, "match"))
+            _refuse_variable(text, ("rules", place, "match"))
+
+
+def _written_requests(text: PolicyText, index: int) -> dict[str, Any]:
+    return _without(text.get(("rules", index, "match")), "team")
+
+
+def _refuse_variable(text: PolicyText, path: Location) -> None:
+    """In the value at `path`, or in place of a section above it, as in `prefix: ${ON}`."""
+    for depth in range(1, len(path) + 1):
+        value = text.get(path[:depth])
+        if isinstance(value, dict) and depth < len(path):
+            value = [key for key in value if may_expand_to(key, str(path[depth]))]
+        elif isinstance(value, list) and depth < len(path):
+            continue
+        if names := variables_in(value):
+            raise variable_error(path[:depth], names[0])
+
+
+def _refuse_variable_name(text: PolicyText, section: str, name: str) -> None:
+    names = _names_in(text, section)
+    for key in () if name in names else names:
+        if may_expand_to(key, name):
+            raise variable_error((section,), variables_in(key)[0])
+
+
+def _names_in(text: PolicyText, section: str) -> list[str]:
+    entries = text.get((section,))
+    return list(entries) if isinstance(entries, dict) else []
+
+
+def _is_shared(file: PolicyFile, index: int, team: str) -> bool:
+    """Whether another team's request can reach the rule, in any environment."""
+    text, policy = file.text, file.policy
+    rule = policy.rules[index]
+    if variables_in(_names_in(text, "teams")):
+        return set(rule.match.team) != {glob.escape(team)}
+
+    def is_fixed(place: int) -> bool:
+        return not variables_in(text.get(("rules", place, "match")))
+
+    covering = [
+        earlier
+        for place, earlier in enumerate(policy.rules[:index])
+        if all(covers(earlier.match.model, model) for model in rule.match.model)
+        and implies(rule.conditions, earlier.conditions)
+        and is_fixed(place)
+        and (is_fixed(index) or ("*" in earlier.match.model and not earlier.conditions))
+    ]
+    return any(
+        name != team
+        and matches_any(name, rule.match.team)
+        and not any(matches_any(name, earlier.match.team) for earlier in covering)
+        for name in policy.teams or (DEFAULT_TEAM,)
+    )
 
 
 def _with_copy(file: PolicyFile, index: int, name: str, team: str) -> PolicyText:
+    """The copy is made from the rule as it is written, so its variables stay variables."""
     text, rules = file.text, file.policy.rules
+    copied = {"name": name}
+    if index < len(rules) - 1:
+        _refuse_variable(text, ("rules", index, "name"))
+        copied |= _without(text.get(("rules", index)), "name")
     # A rule with no name is called after its place, and its trial and its figures go by that name.
     for later in range(index, len(rules) - 1):
-        if text.get(("rules", later, "name")) is None:
+        if is_null(text.get(("rules", later, "name"))):
             text = text.set(("rules", later, "name"), rules[later].name)
-    copied = text.get(("rules", index)) if index < len(rules) - 1 else {"name": name}
-    text = text.insert(
-        ("rules",), index, dict(sorted(copied.items(), key=lambda e: e[0] != "name"))
-    )
-    text = text.set(("rules", index, "name"), name)
+    text = text.insert(("rules",), index, copied)
     return text.set(("rules", index, "match", "team"), glob.escape(team))
 
 
-def _with_levers(text: PolicyText, index: int, levers: dict[str, Any]) -> PolicyText:
-    for path, value in _leaves(levers):
-        text = text.set(("rules", index, *path), value)
-    return text
-
-
-def _leaves(section: dict[str, Any]) -> Iterator[tuple[Location, Any]]:
-    """A lever's other keys stay. A trial is replaced whole."""
-    for key, value in section.items():
-        if isinstance(value, dict) and key != "trial":
-            yield from (((key, *path), leaf) for path, leaf in _leaves(value))
-        else:
-            yield (key,), value
+def _without(section: Any, key: str) -> dict[str, Any]:
+    entries = section.items() if isinstance(section, dict) else ()
+    return {name: value for name, value in entries if spelling_free((name,)) != (key,)}
 
 
 def _free_name(policy: Policy, wanted: str) -> str:

@@ -3,10 +3,12 @@
 Unlike PyYAML's own nodes, an alias keeps its place. A `${VARIABLE}` is never expanded.
 """
 
+import glob
 import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 import yaml
@@ -20,6 +22,9 @@ _HIDE_BAD_BYTES = {0xDC00 + code: _PRIVATE + code for code in range(128, 256)}
 _SHOW = {hidden: code for code, hidden in (_HIDE_SYNTAX | _HIDE_BAD_BYTES).items()}
 _NEEDS_NO_QUOTES = re.compile(r"(?!(?i:null|true|false|yes|no|on|off)$)[A-Za-z][\w./-]*")
 _AMOUNT = re.compile(r"[\d.]+(%|ms|s)")
+# What comes before a scalar's text, and may hold a comment: an anchor, a tag, a `|` header.
+_SCALAR_HEAD = re.compile(r"(?:[&!]\S*\s+|#[^\r\n]*\s+)*(?:[|>][^\r\n]*)?")
+_COMMENT = re.compile(r"#[^\r\n]*")
 
 
 class Written(str):
@@ -94,6 +99,37 @@ def parse_tree(text: str) -> Node:
             elif event.anchor:
                 node.anchor, anchors[event.anchor] = event.anchor, node
     return holder.children[0]
+
+
+def comments_in(text: str, root: Node) -> list[re.Match[str]]:
+    """Any `#` outside a scalar starts one."""
+    found, place = list[re.Match[str]](), 0
+    for node in root.walk():
+        if node.kind == "scalar" and (head := _SCALAR_HEAD.match(text, node.start, node.end)):
+            found += _COMMENT.finditer(text, place, head.end())
+            place = node.end
+    return [*found, *_COMMENT.finditer(text, place)]
+
+
+def variables_in(data: Any) -> list[str]:
+    """The names of the variables that keys and values from `Node.data` are written with."""
+    if isinstance(data, dict):
+        return variables_in([*data, *data.values()])
+    if isinstance(data, list):
+        return [name for item in data for name in variables_in(item)]
+    references = VARIABLE.finditer(data.translate(_SHOW)) if data else ()
+    return [found[2] for found in references if not found[1]]
+
+
+def may_expand_to(key: str, name: str) -> bool:
+    """Whether a key that is written with a variable reads `name` in some environment."""
+    fixed_parts = VARIABLE.split(key.translate(_SHOW))[:: VARIABLE.groups + 1]
+    pattern = "*".join(map(glob.escape, fixed_parts))
+    return bool(variables_in(key)) and fnmatchcase(name, pattern)
+
+
+def is_null(data: Any) -> bool:
+    return data in (None, "", "~", "null", "Null", "NULL")
 
 
 def written(value: Any, *, as_json: bool = False) -> Any:
