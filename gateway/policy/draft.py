@@ -25,8 +25,8 @@ version: 1
 """
 
 
-def variable(name: str) -> Written:
-    return Written(f'"${{{name}}}"')
+def variable(name: str, default: str | None = None) -> Written:
+    return Written(f'"${{{name}:-{default}}}"' if default else f'"${{{name}}}"')
 
 
 @dataclass

@@ -2,46 +2,28 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gateway.policy.addresses import parse_address
+from gateway.policy.addresses import Address, parse_address
 from gateway.policy.document import VARIABLE, Document, read_document
 from gateway.policy.draft import Draft, variable
+from gateway.policy.litellm_config import (
+    PROVIDERS,
+    REFERENCE,
+    Endpoint,
+    Endpoints,
+    Fields,
+    is_openai,
+    variable_name,
+)
 from gateway.policy.loader import read_policy_file
 from gateway.policy.problems import Location, PolicyError, Problem, shown
-from gateway.policy.values import EMPTY
 from gateway.settings import Settings
 
-
-class _Provider(NamedTuple):
-    kind: str
-    url: str | None = None
-    key_variable: str | None = None  # which LiteLLM reads unless it is given a key
-
-
-_PROVIDERS = {
-    "openai": _Provider("openai", "https://api.openai.com/v1", "OPENAI_API_KEY"),
-    "azure": _Provider("azure", "os.environ/AZURE_API_BASE", "AZURE_API_KEY"),
-    "anthropic": _Provider("anthropic", "https://api.anthropic.com", "ANTHROPIC_API_KEY"),
-    "gemini": _Provider("gemini", "https://generativelanguage.googleapis.com", "GEMINI_API_KEY"),
-    "deepseek": _Provider("deepseek", "https://api.deepseek.com", "DEEPSEEK_API_KEY"),
-    "openrouter": _Provider("openrouter", "https://openrouter.ai/api/v1", "OPENROUTER_API_KEY"),
-    "groq": _Provider("generic", "https://api.groq.com/openai/v1", "GROQ_API_KEY"),
-    "mistral": _Provider("generic", "https://api.mistral.ai/v1", "MISTRAL_API_KEY"),
-    "together_ai": _Provider("generic", "https://api.together.xyz/v1", "TOGETHERAI_API_KEY"),
-    "xai": _Provider("generic", "https://api.x.ai/v1", "XAI_API_KEY"),
-    "ollama": _Provider("ollama", "http://localhost:11434"),
-    "ollama_chat": _Provider("ollama", "http://localhost:11434"),
-    "hosted_vllm": _Provider("vllm"),
-    **dict.fromkeys(
-        ("lm_studio", "llamafile", "litellm_proxy", "openai_like"), _Provider("generic")
-    ),
-}
 _BARE_NAMES = {"openai": r"gpt-|o\d|chatgpt-|text-embedding-|omni-mod", "anthropic": "claude-"}
 _NO_KEY = ("", "none", "empty", "dummy", "not-needed")
-_REFERENCE = re.compile(r"os\.environ/(\w+)|\$\{(\w+)\}", re.ASCII)
 _PRICES = {
     "input": "input_cost_per_token",
     "output": "output_cost_per_token",
@@ -61,64 +43,11 @@ def draft_from_litellm(path: Path, settings: Settings) -> Draft:
     return _Importer(document).read()
 
 
-class _Fields:
-    """A mapping of the config. Whatever is never taken from it is listed in the end."""
-
-    def __init__(self, document: Document, at: Location, data: Any) -> None:
-        if not (isinstance(data, dict) or data is EMPTY or data is None):
-            raise PolicyError([document.problem(at, "should be a section of keys and values")])
-        self.at, self._document = at, document
-        self._left = dict(data) if isinstance(data, dict) else {}
-        self._inner: list[_Fields] = []
-
-    def take(self, key: str, kind: type = str) -> Any:
-        value = self._left.pop(key, None)
-        if value is EMPTY or value is None:
-            return None
-        if not isinstance(value, kind):
-            raise self.error(key, f"should be {'a list' if kind is list else 'a single value'}")
-        return value
-
-    def number(self, key: str) -> float | None:
-        text = self.take(key)
-        if text is not None and not re.fullmatch(r"\d[\d_]{0,15}(\.\d+)?([eE]-\d\d?)?", text):
-            if _REFERENCE.fullmatch(text):
-                self._left[key] = text
-                return None
-            raise self.error(key, "should be a number")
-        return float(text.replace("_", "")) if text else None
-
-    def section(self, key: str) -> "_Fields":
-        self._inner.append(
-            found := _Fields(self._document, (*self.at, key), self._left.pop(key, None))
-        )
-        return found
-
-    def sections(self, key: str) -> list["_Fields"]:
-        items = enumerate(self.take(key, list) or ())
-        found = [_Fields(self._document, (*self.at, key, at), item) for at, item in items]
-        self._inner += found
-        return found
-
-    def names(self) -> list[str]:
-        return list(self._left)
-
-    def error(self, key: str, message: str) -> PolicyError:
-        return PolicyError([self._document.problem((*self.at, key), message)])
-
-    def give_up(self) -> None:
-        self._left, self._inner = {}, []
-
-    def left_over(self) -> Iterator[Location]:
-        yield from ((*self.at, key) for key in self._left)
-        for inner in self._inner:
-            yield from inner.left_over()
-
-
 class _Deployment(NamedTuple):
     name: str  # at the backend
     server: dict[str, Any]  # a backend, without its address
     url: str
+    backend_name: str  # unless it is taken
     slots: float | None
     price: dict[str, float]
     limits: dict[str, float | None]
@@ -128,7 +57,10 @@ class _Deployment(NamedTuple):
 class _Importer:
     def __init__(self, document: Document) -> None:
         self._document = document
-        self._root = _Fields(document, (), document.data)
+        self._root = Fields(document, (), document.data)
+        self._settings = self._root.section("litellm_settings")
+        self._router = self._root.section("router_settings")
+        self._endpoints = Endpoints(self._root, self._settings, self._router)
         self._backends: dict[str, dict[str, Any]] = {}
         self._models: dict[str, dict[str, Any]] = {}
         self._levers: defaultdict[str, dict[str, Any]] = defaultdict(dict)  # by model
@@ -157,11 +89,8 @@ class _Importer:
         self._add_limits([deployment for group in groups.values() for deployment in group])
         defaults: dict[str, Any] = {}
         # The router's own settings come last, since they win in LiteLLM too.
-        for section, timeout in (
-            ("litellm_settings", "request_timeout"),
-            ("router_settings", "timeout"),
-        ):
-            self._add_settings(self._root.section(section), timeout, defaults)
+        self._add_settings(self._settings, "request_timeout", defaults)
+        self._add_settings(self._router, "timeout", defaults)
         self._root.section("general_settings")
         rules = [
             {"name": name, "match": {"model": [name, *self._aliases[name]]}} | own
@@ -174,29 +103,32 @@ class _Importer:
         self._draft.notes = list(map(str, sorted(self._notes, key=lambda note: note.line or 0)))
         return self._draft
 
-    def _deployment(self, entry: _Fields) -> _Deployment | None:
+    def _deployment(self, entry: Fields) -> _Deployment | None:
         given, info = entry.section("litellm_params"), entry.section("model_info")
         if not (model := given.take("model")):
             raise given.error("model", "is missing")
         seller, name = _split(model, given.take("custom_llm_provider"))
-        provider, base = _PROVIDERS.get(seller), given.take("api_base") or given.take("base_url")
-        if not (provider and (url := base or provider.url)) or _REFERENCE.search(name):
+        if self._endpoints.is_proxied(given):
+            seller, name = "litellm_proxy", model.removeprefix("litellm_proxy/")
+        if not (provider := PROVIDERS.get(seller)) or REFERENCE.search(name):
             why = (
-                "needs an api_base" if provider else "is of no provider with an API that is served"
+                "is named by a variable"
+                if provider
+                else "is of no provider with an API that is served"
             )
             self._note((*given.at, "model"), f"{why}, so this model was not carried over")
             entry.give_up()
             return None
-        is_elsewhere = seller == "openai" and base and "api.openai.com" not in base
-        # With no kind, the gateway asks the server what it is.
+        endpoint = self._endpoints.of(given, provider, name)
+        if endpoint.note:
+            self._note((*given.at, "model"), endpoint.note)
+        is_elsewhere = seller == "openai" and not is_openai(endpoint.url.text)
+        # With no kind, the gateway tells it from the host, or asks the server.
         server: dict[str, Any] = (
             {} if is_elsewhere or provider.kind == "generic" else {"kind": provider.kind}
         )
-        key = given.take("api_key")
-        if key is None and provider.key_variable and not is_elsewhere:
-            key = f"os.environ/{provider.key_variable}"
-        if key and key.lower() not in _NO_KEY:
-            server["api_key"] = self._secret(key, (*given.at, "api_key"), f"{seller}_API_KEY")
+        if (key := endpoint.key) and key.text.lower() not in _NO_KEY:
+            server["api_key"] = self._secret(key.text, key.at, f"{seller}_API_KEY")
         headers = given.section("extra_headers")
         for header in headers.names():
             value = self._secret(headers.take(header) or "", (*headers.at, header), shown(header))
@@ -218,32 +150,36 @@ class _Importer:
         return _Deployment(
             name,
             server,
-            self._url(url, given, seller),
+            self._url(endpoint, seller),
+            server.get("kind", seller if endpoint.usual_url else "server"),
             given.number("max_parallel_requests"),
             {ours: round(found[0] * 1e6, 6) for ours, found in known.items() if found},
             {ours: given.number(key) or entry.number(key) for key, ours in _LIMITS.items()},
             {key: f"{seconds:g}s" for key, seconds in timeouts.items() if seconds},
         )
 
-    def _url(self, text: str, given: _Fields, seller: str) -> str:
-        if not _REFERENCE.fullmatch(text):
+    def _url(self, endpoint: Endpoint, seller: str) -> str:
+        text, at = endpoint.url
+        if reference := REFERENCE.fullmatch(text):
+            if endpoint.usual_url:
+                return variable(reference[1], endpoint.usual_url)
+        else:
             try:
                 address = parse_address(text)
             except ValueError as error:
-                raise given.error("api_base", str(error)) from None
+                raise PolicyError([self._document.problem(at, str(error))]) from None
             if not (address.basic_auth or address.query):
-                return address.origin if seller == "azure" else text.strip()
-        return self._secret(text, (*given.at, "api_base"), f"{seller}_API_BASE", "http://host")
+                return _azure_base(address) if seller == "azure" else text
+        return self._secret(text, at, f"{seller}_API_BASE", "http://host")
 
     def _secret(self, text: str, at: Location, stem: str, example: str = "value") -> str:
         """A reference to a variable. A value that stood in the file is never copied."""
-        if reference := _REFERENCE.fullmatch(text.strip()):
+        if reference := REFERENCE.fullmatch(text.strip()):
             name = reference[1] or reference[2]
         elif text.lower().startswith("os.environ"):
             raise PolicyError([self._document.problem(at, "should be written os.environ/NAME")])
         elif not (name := self._secrets.get(text, "")):
-            stem = "LITELLM_" + re.sub(r"\W+", "_", stem, flags=re.ASCII).upper()
-            name = self._secrets[text] = _unused(stem, self._secrets.values(), "_")
+            name = self._secrets[text] = _unused(variable_name(stem), self._secrets.values(), "_")
             self._note(at, f"may be a secret, so it was not copied; put its value in {name}")
         self._draft.variables[name] = example
         return variable(name)
@@ -294,7 +230,7 @@ class _Importer:
             for n, known in self._backends.items()
             if known == backend and "concurrency" not in known
         )
-        name = next(same, None) or _unused(str(backend.get("kind", "server")), self._backends)
+        name = next(same, None) or _unused(replicas[0].backend_name, self._backends)
         self._backends[name] = backend
         return name
 
@@ -309,7 +245,7 @@ class _Importer:
                 said = f"was not carried over, as only some models have it; set a team's {ours}"
                 self._note(("model_list",), f"{theirs} {said}")
 
-    def _add_settings(self, given: _Fields, timeout: str, defaults: dict[str, Any]) -> None:
+    def _add_settings(self, given: Fields, timeout: str, defaults: dict[str, Any]) -> None:
         aliases = given.section("model_group_alias")
         for alias in aliases.names():
             target = aliases.take(alias, object)
@@ -349,6 +285,12 @@ def _split(model: str, given_provider: str | None) -> tuple[str, str]:
     if slash:
         return seller, name
     return next((s for s, bare in _BARE_NAMES.items() if re.match(bare, seller)), ""), seller
+
+
+def _azure_base(address: Address) -> str:
+    """Without the path of a deployment, but with that of a proxy in front of Azure."""
+    prefix = re.split("/openai(?:/|$)", address.path)[0].rstrip("/")
+    return f"{address.origin}{prefix}/openai/v1" if prefix else address.origin
 
 
 def _unused(name: str, taken: Collection[str], joint: str = "-") -> str:
