@@ -92,7 +92,7 @@ def _lack(
     is_alike = _vendor(source) == _vendor(target)
     if "other" in needs or ("built_in_tools" in needs and not (is_listed and is_alike)):
         return _MAY_NOT_TAKE
-    if needs - {"tools"} and target.backend is not source.backend and any(named_ids(request.body)):
+    if target.backend is not source.backend and any(n.is_needed for n in named_ids(request.body)):
         return "cannot see the files that the backend has stored"
     for need in sorted(needs & {"tools", "vision"}):
         if not getattr(profile, need) and (need in profile.model_fields_set or not is_listed):

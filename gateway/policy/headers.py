@@ -35,10 +35,13 @@ _NEVER_PASSED: Final = (
 )
 # They choose who is billed and whose data is seen, so a glob does not let them through.
 _SELECT_AN_ACCOUNT: Final = (
+    "anthropic-organization-id",
+    "anthropic-user-profile-id",
     "anthropic-workspace-id",
     "openai-organization",
     "openai-project",
     "chatgpt-account-id",
+    "x-amz-security-token",
     "x-goog-user-project",
 )
 _MOST_NAMES: Final = 64  # whose verdicts are remembered

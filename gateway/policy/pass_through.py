@@ -11,6 +11,6 @@ class PassThrough(Section):
     backend: Name | None = None
     """The default backend, if left out."""
     apis: Many[Keyword[PassedApi]] = ()
-    """The APIs that the team may call. No lever applies to them."""
+    """The APIs that the team may call. Moderation is the only lever that applies to them."""
     shared_ids: Many[Name] = ()
-    """Files, vector stores and voices that the team did not make, and may name in its requests."""
+    """Ids made elsewhere that the team may name. Each is a 404 for teams that do not list it."""

@@ -4,12 +4,14 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from urllib.parse import quote
 
+from gateway.fairness import READING
 from gateway.levers.plan import Plan
 from gateway.proxy.exchange import Exchange
-from gateway.proxy.ownership import Owner
+from gateway.proxy.ownership import Owner, Owners
 from gateway.proxy.responder import Responder
 from gateway.records.record import Record
 from gateway.records.timeline import now
+from gateway.settings import KB
 from gateway.upstream.call import Call
 from gateway.upstream.dispatch import Dispatch
 from gateway.upstream.headers import passed_on
@@ -17,9 +19,11 @@ from gateway.wire.json_pieces import encode_in_pieces
 from gateway.wire.jsoncodec import Json, decode, encode
 from gateway.wire.paths import objects_in
 from gateway.wire.request import Request
+from gateway.wire.resources.ids import MadeInStream, made_ids
 from gateway.wire.usage import responses_usage
 
 _STAGES = {"embeddings": "embed", "moderations": "moderation"}  # the others count tokens
+_QUICK_TO_DECODE = 256 * KB
 
 
 async def forward(responder: Responder, plan: Plan[Request], dispatch: Dispatch) -> None:
@@ -81,28 +85,41 @@ def query_for_backend(query: bytes) -> str:
 
 async def forward_to_owner(
     responder: Responder,
+    owners: Owners,
     owner: Owner,
     response_id: str,
     action: str,
     dispatch: Dispatch,
     screen: Callable[[list[Json]], Awaitable[bool]],
 ) -> None:
-    """`screen` edits listed items, which may include an earlier answer that was withheld."""
+    """`screen` edits listed items, which may include an earlier answer that was withheld.
+
+    This is where a response that ran in the background first shows what it made.
+    """
     exchange, scope = responder.exchange, responder.exchange.client.scope
     model, replica = owner.locate(exchange.policy)
     headers = passed_on(exchange.forwarded, exchange.client.headers, model)
     exchange.set_call(call := dispatch.open_at(model, replica, headers))
     path = f"/responses/{quote(response_id, safe='')}{action}"
     await call.open(scope["method"], path, query=query_for_backend(scope["query_string"]))
+    settings = dispatch.fleet.settings
     if not call.is_stream:
-        max_size = dispatch.fleet.settings.max_reply_size
-        content = await call.read_whole(max_size)
-        listed = object_in(content) if action == "/input_items" else {}
-        if listed and await screen(objects_in(listed.get("data"))):
-            content = encode(listed)
+        content = await call.read_whole(settings.max_reply_size)
+        is_quick = len(content) < _QUICK_TO_DECODE
+        document = (
+            object_in(content) if is_quick else await READING.run(partial(object_in, content))
+        )
+        if action == "/input_items":
+            await owners.claim_items(exchange, items := objects_in(document.get("data")))
+            if await screen(items):
+                content = encode(document)
+        else:
+            owners.note_made(exchange.policy, owner, made_ids(document))
         await responder.answer_json(call.status, content)
         return
     await responder.start_stream()
+    stream = MadeInStream(settings.max_event_size)
     while data := await call.read():
+        owners.note_made(exchange.policy, owner, stream.feed(data))
         await responder.write(data)
     await responder.end_stream(b"", b"")

@@ -33,7 +33,7 @@ from gateway.proxy.planner import Planner, model_for
 from gateway.proxy.relay import relay_document, relay_stream
 from gateway.proxy.resources.compaction import compact
 from gateway.proxy.resources.handler import Resources
-from gateway.proxy.resources.stored_text import withhold_flagged
+from gateway.proxy.resources.screening import withhold_flagged
 from gateway.proxy.responder import Responder
 from gateway.proxy.state import State
 from gateway.proxy.stored_responses import StoredResponses
@@ -50,14 +50,16 @@ from gateway.upstream.services import PoolTransport, Services
 from gateway.wire.chat.request import ChatRequest
 from gateway.wire.conversation import Conversation
 from gateway.wire.request import Generation, Request
+from gateway.wire.resources.ids import named_ids
 from gateway.wire.resources.routes import AnthropicResourceRequest, ResourceRequest, Route
 from gateway.wire.responses.request import ResponsesRequest
-from gateway.wire.responses.utilities import CompactRequest, ResponsesUtility
+from gateway.wire.responses.utilities import CompactRequest
 from gateway.wire.responses_to_chat.ids import response_of
 
 R = TypeVar("R", bound=Request)
 
 _PREFETCH: Final = "/gateway/prefetch"
+_STATEFUL_APIS: Final = ("responses", "messages")
 
 
 class Pipeline:
@@ -81,7 +83,7 @@ class Pipeline:
             self.dispatch, state.limiter, self.prefetched, self.moderation, self.retrieval
         )
         self._cache = ResponseCache(settings.cache_size, state.shared_cache)
-        self._owners = Owners(state.store)
+        self._owners = Owners(state.store, settings.max_event_size)
         self._stored = StoredResponses(state.store, self._owners)
         self._bodies = BodyBudget(settings.max_bodies_size)
         self._resources = Resources(
@@ -193,8 +195,9 @@ class Pipeline:
 
         # Relay.
         screen = moderation.output_screen(exchange, plan, attempt.reply)
-        if attempt.reply.id:
-            self._owners.remember(exchange, attempt, once_cleared=screen is not None)
+        sent = attempt.target.plan.request
+        if sent.api in _STATEFUL_APIS or "audio" in sent.body:  # Chat keeps only spoken answers
+            self._owners.follow_reply(responder, attempt, once_cleared=screen is not None)
         relay = relay_stream if exchange.record.streamed else relay_document
         await relay(responder, attempt, screen)
 
@@ -209,16 +212,14 @@ class Pipeline:
         if rule.conditions:
             rule = await exchange.compute(partial(choose_rule, rules, request, headers, record))
         record.rule, record.model = rule.name, asked.name or None
-        if isinstance(request, ResponsesRequest):
-            if "responses" in policy.lacked_apis:
-                await self._stored.restore(exchange, request, asked, rule.levers.store_responses)
-            model, replica = await self._owners.continue_at(exchange, request, asked)
-        elif isinstance(request, ResponsesUtility):
-            held, replica = await self._owners.continue_at(exchange, request.as_responses(), asked)
-            model = asked if held.backend is asked.backend else held
-        if policy.pass_through:
-            with_files = await self._owners.check_files(exchange, request, model)
-            replica = replica or with_files
+        if isinstance(request, ResponsesRequest) and "responses" in policy.lacked_apis:
+            await self._stored.restore(exchange, request, asked, rule.levers.store_responses)
+        if exchange.is_large:
+            named = await READING.run(partial(named_ids, request.body))
+        else:
+            named = named_ids(request.body)
+        if named:
+            model, replica = await self._owners.route(exchange, request, named, asked)
         levers = self.trials.levers_for(exchange, rule, request)
         if levers.trim and isinstance(request, Conversation):
             levers = await self.planner.trim.work_ahead(exchange, request, levers)
@@ -267,7 +268,9 @@ class Pipeline:
             owner = await self._owners.find(responder.exchange.team, response_id)
             client.watch()
             screen = partial(withhold_flagged, responder.exchange, self.moderation)
-            await forward_to_owner(responder, owner, response_id, action, self.dispatch, screen)
+            await forward_to_owner(
+                responder, self._owners, owner, response_id, action, self.dispatch, screen
+            )
 
         await self._run(client, ResponsesRequest, f"/v1/responses/{{id}}{action}", look_up)
 

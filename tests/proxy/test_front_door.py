@@ -11,6 +11,7 @@ from tests.support.policies import BACKEND_KEY, parse, policy_text
 
 CODEX = {"session-id": "s", "x-codex-turn-state": "t", "originator": "codex_cli_rs"}
 ACCOUNTS = {"anthropic-workspace-id": "w", "openai-organization": "o", "openai-project": "p"}
+ACCOUNTS["anthropic-user-profile-id"] = "u"
 NO_MODELS = "{models: {}, default_backend: main}"
 
 
@@ -31,12 +32,11 @@ def test_a_stored_prompt_needs_no_model(serve, backend):
 
 
 def test_each_kind_of_backend_gets_the_headers_that_it_reads(serve, backend):
-    profile = {"anthropic-user-profile-id": "u"}
-    sent = CODEX | ACCOUNTS | profile | {"cookie": "c", "x-other": "x"}
+    sent = CODEX | ACCOUNTS | {"cookie": "c", "x-other": "x"}
     serve(kind="openai").post("/v1/responses", headers=sent)
     assert arrived(backend, sent) == CODEX.keys()
     serve(kind="anthropic").post("/v1/messages", headers=sent)
-    assert arrived(backend, sent) == profile.keys()
+    assert arrived(backend, sent) == set()
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -1,7 +1,7 @@
 """A body that may be large: a form, a recording, or JSON that holds images.
 
-It goes to the backend as it arrives. Each piece is read first, and the ids in it are checked, so a
-backend never has the whole of a request that the gateway refuses.
+It goes to the backend as it arrives. Each piece is read first, and the ids and text in it are
+checked, so a backend never has the whole of a request that the gateway refuses.
 """
 
 import asyncio
@@ -17,22 +17,28 @@ from gateway.wire.resources.batch_lines import BatchLines
 from gateway.wire.resources.forms import Form
 from gateway.wire.resources.ids import Named, named_ids
 from gateway.wire.resources.outline import Outline
-from gateway.wire.resources.routes import ResourceRequest
+from gateway.wire.resources.routes import ResourceRequest, Route
 
 # A body up to this size is sent whole, so it can use a warm connection and go to a second replica.
 _SMALL = 256 * KB
 _SMALL_JSON = 1 * MB
 _MAY_BE_JSON = (b"text/", b"application/x-www-form-urlencoded")  # as fetch and curl label it
 
-Check = Callable[[list[Named]], Awaitable[None]]
+Check = Callable[[list[Named], list[str]], Awaitable[None]]  # given ids, and text for a model
 
 
-def is_read_as_json(exchange: Exchange) -> bool:
-    """Whether the body is JSON that is read whole, as a request to a model is."""
+def is_read_as_json(exchange: Exchange, moderated: Route | None) -> bool:
+    """Whether the body is JSON that is read whole, as a request to a model is.
+
+    An outline leaves long text out, so JSON for a `moderated` route is read whole at any size.
+    """
     client = exchange.client
+    content_type = client.headers.get(b"content-type", b"")
+    if moderated:
+        return _is_json(content_type) or not (_is_form(content_type) or moderated.transcribes)
     is_large = int(client.headers.get(b"content-length", 0)) > _SMALL_JSON
     needs_edit = client.scope.get(DEPLOYMENT) or _is_compressed(exchange)
-    return _is_json(client.headers.get(b"content-type", b"")) and bool(needs_edit or not is_large)
+    return _is_json(content_type) and bool(needs_edit or not is_large)
 
 
 class StreamedBody:
@@ -43,17 +49,19 @@ class StreamedBody:
         check: Check,
         rename: Callable[[str], str] | None,
         lines: BatchLines | None,
+        moderated: Route | None,
     ) -> None:
         """`rename` gives the backend's name for a model, on a route that takes one."""
         headers = exchange.client.headers
         self.content_type = headers.get(b"content-type", b"application/json")
-        is_form = self.content_type.lower().startswith(b"multipart/")
-        self.form = Form(self.content_type, lines) if is_form else None
+        is_form = _is_form(self.content_type)
+        self.form = Form(self.content_type, lines, moderated) if is_form else None
         self.on_end: Callable[[], None] | None = None  # once the last piece has been taken
         self._exchange = exchange
         self._settings = settings
         self._check = check
         self._rename = rename
+        self._is_moderated = moderated is not None
         self._size = int(headers[b"content-length"]) if b"content-length" in headers else None
         self._outline = Outline() if _is_json(self.content_type) else None
         self._is_blank = True
@@ -105,8 +113,11 @@ class StreamedBody:
         self._received += len(piece)
         self._check_size(self._received)
         self._has_more = bool(message.get("more_body")) and self._received != self._size
-        if named := self._read(piece):
-            await self._check(named)
+        named, texts = self._read(piece), []
+        if self.form:
+            texts, self.form.texts = self.form.texts, []
+        if named or texts:
+            await self._check(named, texts)
         return piece
 
     def _read(self, piece: bytes) -> list[Named]:
@@ -118,6 +129,9 @@ class StreamedBody:
         if self._is_blank and (text := piece.lstrip()):
             self._is_blank = False
             if text.startswith(b"{"):  # some servers read JSON whatever it is labelled
+                if self._is_moderated:
+                    message = "JSON needs the Content-Type application/json to be moderated."
+                    raise GatewayError(415, "unsupported_media_type", message)
                 self._outline = self._outline or Outline()
         if self._outline is None:
             return []
@@ -127,7 +141,7 @@ class StreamedBody:
                 return []
             (request := ResourceRequest(self._outline.document())).validate()
             self._check_model(request.model)
-            return list(named_ids(request.body))
+            return named_ids(request.body)
         except (ValueError, RecursionError) as error:
             problem = error if isinstance(error, ValueError) else "is nested too deeply"
             raise GatewayError(400, "invalid_json", f"The request body {problem}.") from None
@@ -159,6 +173,10 @@ class StreamedBody:
             message = f"The upload is larger than {most} bytes."
             message += " The limit is GATEWAY_MAX_UPLOAD_SIZE."
             raise GatewayError(413, "request_too_large", message)
+
+
+def _is_form(content_type: bytes) -> bool:
+    return content_type.lower().startswith(b"multipart/")
 
 
 def _is_json(content_type: bytes) -> bool:

@@ -4,7 +4,7 @@ from gateway.levers.moderation.lever import ModerationLever
 from gateway.levers.plan import Plan
 from gateway.proxy.forwarding import fetch, note_usage, object_in
 from gateway.proxy.ownership import Owners
-from gateway.proxy.resources.stored_text import check_items, withhold_flagged
+from gateway.proxy.resources.screening import check_items, withhold_flagged
 from gateway.proxy.responder import Responder
 from gateway.upstream.dispatch import Dispatch
 from gateway.wire.jsoncodec import encode

@@ -1,9 +1,10 @@
 """The path of a call to one of these APIs: allow, limit, check its ids, send, note what it made."""
 
+import logging
 from functools import partial
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, quote
 
-from gateway.errors import GatewayError
+from gateway.errors import GatewayError, bad_field
 from gateway.http.scope import DEPLOYMENT
 from gateway.http.upload import Upload
 from gateway.levers.moderation.lever import ModerationLever
@@ -14,24 +15,44 @@ from gateway.policy.compiled import Backend, Policy
 from gateway.proxy.admit import read_request
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.forwarding import query_for_backend
-from gateway.proxy.ownership import Lines, Owner, Owners
-from gateway.proxy.resources.batches import check_batch, judge_lines
+from gateway.proxy.ownership import Owner, Owners
+from gateway.proxy.resources.batches import charge_ended, check_batch, judge_lines
 from gateway.proxy.resources.bodies import StreamedBody, is_read_as_json
 from gateway.proxy.resources.listing import own_page
-from gateway.proxy.resources.stored_text import check_items, withhold_flagged
+from gateway.proxy.resources.screening import (
+    check_items,
+    check_prompt,
+    check_transcript,
+    moderation_of,
+    withhold_flagged,
+)
 from gateway.proxy.resources.transfer import Transfer
 from gateway.proxy.responder import Responder
 from gateway.settings import Settings
 from gateway.upstream.call import Call
 from gateway.upstream.dispatch import Dispatch
+from gateway.wire.json_pieces import encode_in_pieces
 from gateway.wire.jsoncodec import Json, encode
 from gateway.wire.paths import objects_in
-from gateway.wire.request import expect_objects
-from gateway.wire.resources.batch_lines import BatchLines
+from gateway.wire.request import Request, expect_objects
+from gateway.wire.resources.batch_lines import BatchLines, BatchResults
 from gateway.wire.resources.ids import Named, named_ids, revealed_files
 from gateway.wire.resources.routes import CONVERSATIONS, ResourceRequest, Route
 from gateway.wire.responses.request import ResponsesRequest
-from gateway.wire.responses.stored import named_state
+
+log = logging.getLogger(__name__)
+
+# By kind, the call that takes a new object back. A part goes when its upload expires.
+_UNDO = {
+    "file": ("DELETE", "/files/{id}"),
+    "vector_store": ("DELETE", "/vector_stores/{id}"),
+    "conversation": ("DELETE", "/conversations/{id}"),
+    "voice": ("DELETE", "/audio/voices/{id}"),
+    "voice_consent": ("DELETE", "/audio/voice_consents/{id}"),
+    "upload": ("POST", "/uploads/{id}/cancel"),
+    "batch": ("POST", "/batches/{id}/cancel"),
+    "file_batch": ("POST", "/vector_stores/{vector_store}/file_batches/{id}/cancel"),
+}
 
 
 class Resources:
@@ -57,15 +78,21 @@ class Resources:
         # Reports and metrics are split by rule, so each API gets a row of its own.
         exchange.record.rule = f"({route.api})"
         backend = _backend_for(policy, exchange.team, route.api)
-        await charge_request(exchange, ResourceRequest({}), self._limiter)
         if not route.runs_model:
             scope.pop(DEPLOYMENT, None)
+        moderated = route if route.takes_text and moderation_of(exchange) else None
+        has_body = route.takes != "nothing" and _has_body(exchange)
+        is_json = has_body and (route.takes == "json" or is_read_as_json(exchange, moderated))
+        request = await self._admit(responder, route, is_json=is_json)
 
         query = query_for_backend(scope["query_string"])
         in_path = [Named(kind, given) for kind, given in ids.items()]
         holders = [await self._owners.own(exchange.team, outermost) for outermost in in_path[:1]]
         in_query = [named for field in parse_qsl(query) for named in named_ids(dict([field]))]
         await self._owners.check(exchange, in_path[1:] + in_query, only_own=True)
+        if moderated:
+            texts = [text for field in parse_qsl(query) for text in route.texts_in(dict([field]))]
+            await check_prompt(exchange, self._moderation, texts)
         # The API stands for a model, so that its failures open no breaker but its own.
         target = policy.unlisted_model(backend, f"({route.api})")
         transfer = Transfer(responder, self._dispatch, route, route.path.format(**ids), target)
@@ -74,15 +101,14 @@ class Resources:
 
         body: bytes | Upload | None = None
         streamed = None
-        if route.takes == "nothing" or not _has_body(exchange):
+        if not has_body:
             exchange.client.watch()
             if route.takes != "nothing":
                 body = await self._checked_json(exchange, route, backend, {}, holders)
-        elif route.takes == "json" or is_read_as_json(exchange):
-            request = await read_request(responder, exchange.dialect, self._settings, self._bodies)
+        elif is_json:
             body = await self._checked_json(exchange, route, backend, request.body, holders)
         else:
-            streamed = self._streamed(exchange, route, backend, holders)
+            streamed = self._streamed(exchange, route, backend, holders, moderated)
             body = await streamed.begin()
             self._watch_once_read(exchange, transfer, streamed, body)
         if holders:
@@ -98,46 +124,75 @@ class Resources:
         if route.makes == "image_edit":
             await self._claim_edit(exchange, call)
         if route.runs_model or not _has_ids_in_reply(route):
-            await transfer.relay(call)
+            await self._relay(exchange, route, transfer, call, holders)
             return
         content, document = await transfer.read(call)
-        lines = streamed and streamed.form and streamed.form.lines
-        verdict = await judge_lines(exchange, self._owners, lines) if lines else None
-        await self._claim(exchange, route, document, verdict)
+        if route.makes or route.path.endswith("/complete"):
+            lines = streamed.form.lines if streamed and streamed.form else None
+            await self._claim_new(
+                exchange, transfer, call, _made(exchange, route, document), ids, lines
+            )
+        if route.api == "batches":
+            await self._note_batches(exchange, [document])
         if route.api == CONVERSATIONS and await self._screen_items(exchange, route, document):
             content = encode(document)
         await responder.answer_json(call.status, content)
 
     # The request
 
+    async def _admit(self, responder: Responder, route: Route, *, is_json: bool) -> Request:
+        """Charge the call, and read it if it is JSON. Speech reports no usage, so the text of a
+        prompt is charged by estimate.
+        """
+        exchange, charged = responder.exchange, ResourceRequest({})
+        read = partial(read_request, responder, exchange.dialect, self._settings, self._bodies)
+        if is_json and route.runs_model:
+            request = await read()
+            texts = await exchange.compute(partial(route.texts_in, request.body))
+            charged.text_size = sum(map(len, texts))
+            await charge_request(exchange, charged, self._limiter)
+            return request
+        await charge_request(exchange, charged, self._limiter)
+        return await read() if is_json else charged
+
     async def _checked_json(
         self, exchange: Exchange, route: Route, backend: Backend, body: Json, holders: list[Owner]
     ) -> bytes:
         """Adds to `holders` the owners of what the body names."""
+        named = await exchange.compute(partial(named_ids, body))
         if route.api == CONVERSATIONS:
-            expect_objects(body.get("items"), "items")
-            items = ResponsesRequest({"input": body.get("items")})
-            named = [*named_state(items), *named_ids(body)]
+            items = ResponsesRequest({"input": _items_of(body)})
             holders += [o for o in await self._owners.check(exchange, named) if not holders]
             await check_items(exchange, self._moderation, items)
         else:
             if route.makes == "batch":
                 await check_batch(exchange, self._owners, body)
-            holders += await self._owners.check(exchange, named_ids(body), only_own=True)
+            holders += await self._owners.check(exchange, named, only_own=True)
+            if route.takes_text and moderation_of(exchange):
+                texts = await exchange.compute(partial(route.texts_in, body))
+                await check_prompt(exchange, self._moderation, texts)
         if route.runs_model and body.get("model"):
             body = body | {"model": _model_named(exchange, backend, body["model"])}
-        return encode(body)
+        return await exchange.compute(
+            partial(encode_in_pieces if exchange.is_huge else encode, body)
+        )
 
     def _streamed(
-        self, exchange: Exchange, route: Route, backend: Backend, holders: list[Owner]
+        self,
+        exchange: Exchange,
+        route: Route,
+        backend: Backend,
+        holders: list[Owner],
+        moderated: Route | None,
     ) -> StreamedBody:
-        async def check(named: list[Named]) -> None:
+        async def check(named: list[Named], texts: list[str]) -> None:
             holders.extend(await self._owners.check(exchange, named, only_own=True))
+            await check_prompt(exchange, self._moderation, texts)
 
         rename = partial(_model_named, exchange, backend) if route.runs_model else None
         may_be_batch = route.makes == "file" and exchange.policy.passes(exchange.team, "batches")
         lines = BatchLines() if may_be_batch else None
-        return StreamedBody(exchange, self._settings, check, rename, lines)
+        return StreamedBody(exchange, self._settings, check, rename, lines, moderated)
 
     def _watch_once_read(
         self, exchange: Exchange, transfer: Transfer, streamed: StreamedBody, body: bytes | Upload
@@ -165,31 +220,91 @@ class Resources:
             return document
 
         page = await own_page(self._owners, exchange.team, kind, query, fetch)
-        files = [Named("file", found) for entry in page["data"] for found in revealed_files(entry)]
-        await self._owners.claim(exchange, files)
+        if kind == "batch":
+            await self._note_batches(exchange, page["data"])
         await responder.answer_json(200, encode(page))
 
-    async def _claim(
-        self, exchange: Exchange, route: Route, document: Json, lines: Lines | None
+    async def _relay(
+        self, exchange: Exchange, route: Route, transfer: Transfer, call: Call, holders: list[Owner]
     ) -> None:
-        made = [Named("file", file_id) for file_id in revealed_files(document)]
-        if route.makes:
-            if not isinstance(document.get("id"), str):
-                raise _unreadable(exchange, f"the new {route.makes}'s id")
-            made.append(Named(route.makes, document["id"]))
-        await self._owners.claim(exchange, made, lines)
+        if route.transcribes and any(options.output for options in moderation_of(exchange)):
+            screen = partial(check_transcript, exchange, self._moderation, is_stream=call.is_stream)
+            await transfer.relay(call, screen=screen)
+        elif route.path == "/files/{file}/content" and holders[0].is_results:
+            results = BatchResults()
+
+            def note(piece: bytes) -> None:
+                self._owners.claim_later(exchange, results.feed(piece))
+
+            await transfer.relay(call, on_piece=note)
+            note(b"\n")
+        else:
+            await transfer.relay(call)
+
+    async def _claim_new(
+        self,
+        exchange: Exchange,
+        transfer: Transfer,
+        call: Call,
+        made: list[Named],
+        ids: dict[str, str],
+        lines: BatchLines | None,
+    ) -> None:
+        """An object whose owner cannot be stored would be lost to its team and open to others.
+        So the client gets an error, and the object is taken back from the backend.
+        """
+        try:
+            verdict = await judge_lines(exchange, self._owners, lines) if lines else None
+            await self._owners.claim(exchange, made, verdict)
+        except GatewayError:
+            for named in (named for named in made if named.kind in _UNDO):
+                method, path = _UNDO[named.kind]
+                path = path.format(id=quote(named.id, safe=""), **ids)
+                if not await transfer.undo(call, method, path):
+                    said = "The %s %a of team '%s' is left at backend '%s' with no stored owner."
+                    log.error(said, named.kind, named.id, exchange.team, exchange.record.backend)
+                    self._owners.claim_later(exchange, [named])
+            raise
 
     async def _claim_edit(self, exchange: Exchange, call: Call) -> None:
         """A later edit can go on from this one, which it names by the id of its request."""
         if request_id := call.reply_headers.get(b"x-request-id"):
-            await self._owners.claim(exchange, [Named("image_edit", request_id.decode("latin-1"))])
+            made = [Named("image_edit", request_id.decode("latin-1"))]
+            try:
+                await self._owners.claim(exchange, made)
+            except GatewayError:
+                # The image has been paid for, and no team can go on from an edit with no owner.
+                self._owners.claim_later(exchange, made)
+
+    async def _note_batches(self, exchange: Exchange, batches: list[Json]) -> None:
+        files = [file for batch in batches for file in revealed_files(batch)]
+        await self._owners.claim(exchange, files)
+        await charge_ended(exchange, self._owners, batches)
 
     async def _screen_items(self, exchange: Exchange, route: Route, document: Json) -> bool:
-        """Returns whether the document was changed."""
+        """Returns whether the document was changed. A reply to new items is screened too, since
+        a reference among them comes back as the item that it names.
+        """
         is_one_item = route.method == "GET" and route.path.endswith("{item}")
         items = [document] if is_one_item else objects_in(document.get("data"))
         await self._owners.claim_items(exchange, items)
-        return route.method == "GET" and await withhold_flagged(exchange, self._moderation, items)
+        return await withhold_flagged(exchange, self._moderation, items)
+
+
+def _made(exchange: Exchange, route: Route, document: Json) -> list[Named]:
+    """What a call has just made. They are claimed together, so that none is left half owned."""
+    if route.makes and not isinstance(document.get("id"), str):
+        raise _unreadable(exchange, f"the new {route.makes}'s id")
+    made = [Named(route.makes, document["id"])] if route.makes else []
+    return made if route.makes not in (None, "batch") else made + revealed_files(document)
+
+
+def _items_of(body: Json) -> list[Json] | None:
+    for name in body:
+        if name != "items" and name.casefold() == "items":  # a server written in Go would read it
+            raise bad_field(name, "must be written as 'items'")
+    expect_objects(body.get("items"), "items")
+    return body.get("items")
 
 
 def _backend_for(policy: Policy, team: str, api: str) -> Backend:

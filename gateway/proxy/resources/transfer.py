@@ -1,7 +1,9 @@
 """One client's call to the backend that keeps or makes a resource, and the reply to it."""
 
+import asyncio
 import json
 import re
+from collections.abc import Awaitable, Callable
 
 from gateway.errors import GatewayError
 from gateway.http.upload import Upload
@@ -21,6 +23,7 @@ _ABOUT_THE_BODY = (
     *(b"content-type", b"content-length", b"content-disposition", b"content-range"),
     *(b"accept-ranges", b"etag", b"last-modified"),
 )
+_UNDO_TIMEOUT_S = 10
 _TAIL = 4096  # a reply's usage is at its end, after the images or the text
 _USAGE = re.compile(r'"usage"\s*:\s*(?=\{)')
 
@@ -76,18 +79,57 @@ class Transfer:
         self._time_wait()
         return content, object_in(content)
 
-    async def relay(self, call: Call) -> None:
-        """Any other reply. It is read no faster than the client takes it."""
+    async def undo(self, made_by: Call, method: str, path: str) -> bool:
+        """Take back what a call has made. Returns whether the backend did so."""
+        exchange = self._exchange
+        try:
+            async with asyncio.timeout(_UNDO_TIMEOUT_S):
+                call = await self._dispatch.open(
+                    self.target,
+                    method,
+                    path,
+                    passed_on(exchange.forwarded, exchange.client.headers, self.target),
+                    b"" if method == "POST" else None,
+                    query="",
+                    replica=made_by.replica,
+                    has_side_effects=False,
+                    on_call=self._note,
+                )
+                await self.read(call)
+        except (GatewayError, TimeoutError):
+            return False
+        return True
+
+    async def relay(
+        self,
+        call: Call,
+        *,
+        on_piece: Callable[[bytes], None] | None = None,
+        screen: Callable[[bytes], Awaitable[None]] | None = None,
+    ) -> None:
+        """Any other reply. It is read no faster than the client takes it, unless a `screen` has to
+        see all of it first. `on_piece` sees each piece before the client does.
+        """
         responder, started, tail = self._responder, now(), b""
         theirs = dict(call.reply_headers)
         if b"content-encoding" in theirs or b"transfer-encoding" in theirs:
             theirs.pop(b"content-length", None)  # it is not the length of what the client gets
         about = [(name, theirs[name]) for name in _ABOUT_THE_BODY if name in theirs]
+        if screen:
+            content = (await self.read(call))[0]
+            note_usage(self._exchange.record, _usage_in(content[-_TAIL:]))
+            await screen(content)
+            await responder.start_body(call.status, about)
+            await responder.write(content)
+            await responder.end_body(call.status)
+            return
         try:
             piece = await call.read()  # until then, a failure can still have its own status
             await responder.start_body(call.status, about)
             while piece:
                 tail = (tail + piece[-_TAIL:])[-_TAIL:]
+                if on_piece:
+                    on_piece(piece)
                 await responder.write(piece)
                 piece = await call.read()
         except GatewayError as error:

@@ -18,9 +18,8 @@ class Outline:
         self._kept = b""
         self._shorten_at = _STEP
 
-    @property
-    def has_strings(self) -> bool:
-        return b'"' in self._kept
+    def contains(self, text: bytes) -> bool:
+        return text in self._kept
 
     def feed(self, data: bytes) -> None:
         self._kept += data

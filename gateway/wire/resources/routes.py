@@ -3,11 +3,13 @@ since the gateway could not tell whose objects it touches.
 """
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
 from gateway.wire.envelopes import anthropic_envelope
+from gateway.wire.jsoncodec import Json
 from gateway.wire.request import Request
 
 CONVERSATIONS = "conversations"
@@ -20,12 +22,30 @@ MADE_BY = {
     "image_edit": "images",
 }
 
+# The fields of the routes that run a model, as OpenAI's SDK has them.
+PROMPTS = ("prompt", "input", "instructions", "script_hint", "keywords", "known_speaker_names")
+_MEDIA = frozenset(
+    "file image images mask markup known_speaker_references encrypted_edit_state".split()
+)
+_SETTINGS = frozenset(
+    """model user safety_identifier stream stream_format response_format store n size quality style
+    background complexity frame_count frame_duration_ms input_fidelity moderation svg
+    output_compression output_format partial_images voice speed temperature language languages
+    include chunking_strategy timestamp_granularities""".split()
+)
+_ENCODED_FILE = re.compile(r"(?:data:[\w/.+;=-]{0,200};base64,|(?=.{2048}))[A-Za-z0-9+/=]*+")
+
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _ID = r"[\w-][\w.:=-]{0,199}"  # with no dot first, so that it cannot lead to another path
 
 
 class ResourceRequest(Request):
     """The JSON body of such a call."""
+
+    text_size = 0  # of what it gives a model to read
+
+    def estimated_tokens(self, size: int) -> int:
+        return super().estimated_tokens(self.text_size)
 
 
 class AnthropicResourceRequest(ResourceRequest):
@@ -43,6 +63,8 @@ class Route:
     lists: str | None = None  # the kind that the reply lists, for all of the backend's account
     runs_model: bool = False
     only_reads: bool = False  # although it is a POST
+    transcribes: bool = False  # it takes a recording, and a model answers with text
+    text_fields: tuple[str, ...] = ()  # that a model reads, where the route does more than run one
 
     @cached_property
     def api(self) -> str:
@@ -55,8 +77,38 @@ class Route:
         return re.compile(f"/v1{with_ids}", re.ASCII)
 
     @property
+    def takes_text(self) -> bool:
+        return self.runs_model or bool(self.text_fields)
+
+    def is_text(self, field: str) -> bool:
+        """Whether a model may read this field as words. On a model's route a field counts unless
+        it is known not to, so that a server's own, such as `negative_prompt`, is checked too.
+        """
+        name = field.casefold()
+        if self.runs_model:
+            return not (name in _SETTINGS or name in _MEDIA or name.endswith("_id"))
+        return name in self.text_fields
+
+    def texts_in(self, body: Json) -> list[str]:
+        fields = ((name, value) for name, value in body.items() if self.is_text(name))
+        return [text for name, value in fields for text in _strings(value) if is_words(name, text)]
+
+    @property
     def has_side_effects(self) -> bool:
         return self.method == "POST" and not self.only_reads
+
+
+def is_words(field: str, text: str) -> bool:
+    """A field that the gateway does not know may hold a file."""
+    return bool(text) and (field.casefold() in PROMPTS or not _ENCODED_FILE.fullmatch(text))
+
+
+def _strings(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | dict):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _strings(inner)
 
 
 def _each(path: str, *methods: str) -> list[Route]:
@@ -64,10 +116,13 @@ def _each(path: str, *methods: str) -> list[Route]:
     return [Route(method, path, "json" if method == "POST" else "nothing") for method in methods]
 
 
-def _model(path: str) -> Route:
-    return Route("POST", path, "anything", runs_model=True, only_reads=True)
+def _model(path: str, *, transcribes: bool = False) -> Route:
+    return Route(
+        "POST", path, "anything", runs_model=True, only_reads=True, transcribes=transcribes
+    )
 
 
+_VOICE_TEXTS = ("prompt", "script_hint")
 _CONVERSATION = "/conversations/{conversation}"
 _STORE = "/vector_stores/{vector_store}"
 _FILE_BATCH = _STORE + "/file_batches/{file_batch}"
@@ -78,9 +133,9 @@ ROUTES = (
     *_each(_CONVERSATION + "/items", "GET", "POST"),
     *_each(_CONVERSATION + "/items/{item}", "GET", "DELETE"),
     _model("/audio/speech"),
-    _model("/audio/transcriptions"),
-    _model("/audio/translations"),
-    Route("POST", "/audio/voices", "anything", makes="voice"),
+    _model("/audio/transcriptions", transcribes=True),
+    _model("/audio/translations", transcribes=True),
+    Route("POST", "/audio/voices", "anything", makes="voice", text_fields=_VOICE_TEXTS),
     Route("DELETE", "/audio/voices/{voice}"),
     Route("POST", "/audio/voice_consents", "anything", makes="voice_consent"),
     Route("GET", "/audio/voice_consents", lists="voice_consent"),
@@ -99,7 +154,7 @@ ROUTES = (
     Route("POST", "/vector_stores", "json", makes="vector_store"),
     Route("GET", "/vector_stores", lists="vector_store"),
     *_each(_STORE, "GET", "POST", "DELETE"),
-    Route("POST", _STORE + "/search", "json", only_reads=True),
+    Route("POST", _STORE + "/search", "json", only_reads=True, text_fields=("query",)),
     *_each(_STORE + "/files", "GET", "POST"),
     *_each(_STORE + "/files/{file}", "GET", "POST", "DELETE"),
     Route("GET", _STORE + "/files/{file}/content"),

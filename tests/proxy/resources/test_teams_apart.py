@@ -88,7 +88,6 @@ def test_each_object_is_its_makers_alone_on_every_gateway(passing, backend, stor
         lambda c: c.files.delete(file),
     ]
     storage_input = backend.calls("/batches")[0].json["input_file_id"]
-    a.files.list(), upload(a)  # the second waits for the store, so the item is in it too
 
     other = passing()  # which knows only what is in the store
     owner, stranger, before = other.openai(), other.openai("key-b"), len(backend.received)
