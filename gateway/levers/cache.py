@@ -240,6 +240,8 @@ def _key_of(exchange: Exchange, plan: Plan[Generation]) -> str:
         context.append(repr((steering, plan.refused_edits)))
     if exchange.policy.has_conditions:  # a label or a header may have chosen the rule
         context.append([exchange.record.rule or ""])
+    if plan.dry_run:  # its cap may be that of whichever rule it hides
+        context.append(repr(plan.limit))
     if exchange.record.arm:
         context.append(exchange.record.arm)
     written = (encode_in_pieces if exchange.is_huge else encode)([context, body])

@@ -209,7 +209,7 @@ class Pipeline:
         model = asked = model_for(policy, request)
         rules, replica = policy.rules_for(team, asked), None
         rule = rules[0]
-        if rule.conditions:
+        if len(rules) > 1:
             rule = await exchange.compute(partial(choose_rule, rules, request, headers, record))
         record.rule, record.model = rule.name, asked.name or None
         if isinstance(request, ResponsesRequest) and "responses" in policy.lacked_apis:
@@ -221,7 +221,7 @@ class Pipeline:
         if named:
             model, replica = await self._owners.route(exchange, request, named, asked)
         levers = self.trials.levers_for(exchange, rule, request)
-        if levers.trim and isinstance(request, Conversation):
+        if (levers.trim or levers.if_enforced.trim) and isinstance(request, Conversation):
             levers = await self.planner.trim.work_ahead(exchange, request, levers)
         started = now()
         if levers.stream and _nobody_is_watching(exchange, levers):

@@ -3,10 +3,10 @@
 from msgspec.structs import replace
 
 from gateway.records.record import Record
+from gateway.trials import exposure
 from gateway.trials.arms import DRAWS, ON
 from gateway.trials.comparison import Compared, Comparer
 from gateway.trials.design import Design
-from gateway.trials.exposure import BLOCKED_SHARE, MOST_UNPAIRED, sampled_share
 from gateway.trials.signals import Arm
 from gateway.trials.state import Findings, Paired, Run
 
@@ -84,9 +84,10 @@ class Trial:
         terms = self.design.terms
         self._unpaired += requests
         if terms.compares:
-            self.sampled_share = sampled_share(terms.compare_share, self._unpaired)
-            if self._unpaired >= MOST_UNPAIRED and self.draws_on > BLOCKED_SHARE * DRAWS:
-                self.draws_on, self.is_urgent = BLOCKED_SHARE * DRAWS, True
+            self.sampled_share = exposure.sampled_share(terms.compare_share, self._unpaired)
+            most_draws = exposure.BLOCKED_SHARE * DRAWS
+            if self._unpaired >= exposure.MOST_UNPAIRED and self.draws_on > most_draws:
+                self.draws_on, self.is_urgent = most_draws, True
         else:
             self.sampled_share = 0.0
 

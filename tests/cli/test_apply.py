@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from gateway.policy.trial_checks import control_of
+from tests.support import events
+from tests.support.backend import Reply
 from tests.support.gateway import eventually, levers
 from tests.support.policies import parse
 from tests.support.records import record, stored
@@ -102,9 +103,13 @@ def plant(store, lever, rule="r"):
     stored(store, slow + [record(MODEL, rule=rule) for _ in range(40 - len(slow))])
 
 
-def levers_of(text, team):
+def rule_of(text, team):
     policy = parse(text, URL="http://host")
-    return policy.rule_for(team, policy.model("big")).levers
+    return policy.rule_for(team, policy.model("big"))
+
+
+def levers_of(text, team):
+    return rule_of(text, team).levers
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -113,7 +118,7 @@ def test_each_advice_on_each_layout(run, store, lever, layout):
     (before, rule), (*_, is_trial, has_it) = LAYOUTS[layout], ADVICE[lever]
     POLICY.write_bytes(before.encode())
     plant(store, lever, rule)
-    status, said = run("apply", f"{lever}-a", "--policy", POLICY, "--yes")
+    status, said = run("apply", f"{lever}-a", "--policy", POLICY, "--yes", "--judge", "equal")
     after = POLICY.read_bytes().decode()
     assert status == 0, said
     assert "secret" not in said
@@ -123,7 +128,7 @@ def test_each_advice_on_each_layout(run, store, lever, layout):
     if is_trial:
         control, was = (
             x.model_dump(exclude={"trial", "prefix", "trim"})
-            for x in (control_of(changed), levers_of(before, "a"))
+            for x in (rule_of(after, "a").control, levers_of(before, "a"))
         )
         assert control == was
     assert levers_of(after, "b") == levers_of(before, "b")
@@ -143,7 +148,7 @@ def test_the_gateway_shows_the_diff_follows_the_file_and_measures_the_gain(run, 
     assert advice["command"] == f"gateway apply rerank-a --policy {path}"
     assert advice["diff"] in run(*advice["command"].split()[1:], "--yes")[1]
     eventually(lambda: "trial" in levers(gateway.chat()))
-    tags = [levers(gateway.chat(f"Question {n}?")) for n in range(40)]
+    tags = [levers(gateway.chat(f"Question {n}?")) for n in range(80)]
     assert {(tag["trial"], "rerank" in tag) for tag in tags} == {("on", False), ("control", True)}
     assert levers(gateway.chat(key="key-b")).keys() == {"moderation", "retrieval", "rerank"}
     (applied,) = gateway.report()["a"]["applied"]
@@ -172,9 +177,29 @@ def test_nothing_is_written_unless_it_is_wanted_and_right(run, store, monkeypatc
     assert POLICY.read_text() == text
 
 
-@pytest.mark.parametrize(("kind", "share"), [("vllm", 0.5), ("ollama", 0.9)])
-def test_the_control_is_small_where_it_would_evict_the_prefix(run, store, kind, share):
-    POLICY.write_text(SHARED.replace("generic", kind))
+def careful_judge(call):
+    material = json.loads(call.json["messages"][1]["content"])
+    a, b = (text.endswith(".") and "ferry" not in text for text in (material["a"], material["b"]))
+    return Reply(stream=events.chat_stream("SAME" if a == b else "A" if a else "B"))
+
+
+@pytest.mark.parametrize(
+    ("judge", "said"),
+    [
+        (careful_judge, "It tells the bad answers from the good ones."),
+        (Reply(stream=events.chat_stream("Both are nice")), "it said none of A, B and SAME"),
+        (Reply(stream=events.chat_stream("SAME")), "of 6 planted pairs it got 0 right"),
+        (Reply(stream=events.chat_stream("A")), "of 6 planted pairs it got 0 right"),
+        (Reply({"error": {"message": "Wrong key."}}, status=401), "gives no opinion"),
+    ],
+)
+def test_a_trial_begins_at_a_tenth_and_its_judge_is_tried_first(run, store, backend, judge, said):
+    POLICY.write_text(SHARED.replace("generic", "ollama").replace("reasoning: true", ""))
     plant(store, "prefix")
-    run("apply", "prefix-a", "--policy", POLICY, "--yes")
-    assert levers_of(POLICY.read_text(), "a").trial.share == share
+    backend.routes["/chat/completions"] = judge
+    status, output = run("apply", "prefix-a", "--policy", POLICY, "--yes")
+    assert (status, said in output) == (0, True), output
+    assert ("Set `trial.compare.judge`" in output) == (judge is not careful_judge)
+    assert {call.json["max_tokens"] for call in backend.model_calls} == {512}
+    trial = levers_of(POLICY.read_text(), "a").trial
+    assert (trial.share, trial.promote, trial.compare.judge.model) == (0.1, True, "big")

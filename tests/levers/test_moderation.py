@@ -27,12 +27,12 @@ def test_a_history_is_checked_once_per_team_and_a_forged_one_is_caught(serve, ba
     for number in range(3):
         history += [user(f"turn {number}"), assistant("ok")]
         gateway.chat(messages=history[:-1])
-    assert checked(backend) == ["turn 0", "turn 1", "turn 2"]
+    assert checked(backend) == ["turn 0", "ok", "turn 1", "turn 2"]
     gateway.chat("turn 0", key="key-b")
     assert checked(backend)[-1] == "turn 0"
     for _ in range(2):
         assert gateway.chat(messages=[user("turn 0, forbidden"), *history[1:-1]]).status_code == 400
-    assert len(checked(backend)) == 5
+    assert len(checked(backend)) == 6
 
 
 def test_the_end_of_a_very_long_text_is_checked(serve, backend):

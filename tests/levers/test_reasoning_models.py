@@ -4,6 +4,7 @@ import pytest
 
 from gateway.wire.usage import Usage
 from tests.support import events
+from tests.support.backend import Reply
 from tests.support.gateway import eventually, levers
 from tests.support.policies import Planning
 
@@ -54,12 +55,48 @@ def test_one_reply_teaches_that_a_model_reasons_but_only_for_its_team(
     gateway = serve(kind=kind, extra=RULES)
     backend.will_stream(*stream)
     assert gateway.post(path).status_code == 200
-    assert limit(backend.last) == 300
+    assert limit(backend.model_calls[0].json) == 300
     assert levers(gateway.post(path)) == {"effort": "low", "cap": "300"}
     assert limit(backend.last) == ROOMY
     for others in ({"key": "key-b"}, {"model": "small"}):
         assert levers(gateway.post(path, **others)) == {"cap": "300"}
         assert limit(backend.last) == 300
+
+
+def thinker(how):
+    """It thinks for 500 tokens, and then answers if its limit leaves room."""
+
+    def answer(call):
+        thoughts = [events.delta(reasoning="Hm. ")] * 20 if how == "aloud" else []
+        if limit(call.json) > 500:
+            return Reply(stream=[events.ROLE, *thoughts, 0.01, *events.chat_stream("Lima")[1:]])
+        usage = {"completion_tokens": 300} if how == "uncounted" else COUNTED
+        return Reply(stream=[events.ROLE, *thoughts, 0.01, *events.ending("length", usage)])
+
+    return answer
+
+
+@pytest.mark.parametrize("how", ["aloud", "unseen", "uncounted"])
+@pytest.mark.parametrize("fields", [{}, {"stream": True}, {"store": True}, {"max_tokens": 2000}])
+def test_the_first_request_to_an_unlisted_thinker_gets_its_answer(serve, backend, how, fields):
+    backend.routes["/completions"] = thinker(how)
+    gateway = serve("max_tokens: 300")
+    replies = [gateway.chat(**fields) for _ in range(2)]
+    assert all("Lima" in reply.text and '"length"' not in reply.text for reply in replies)
+    assert [limit(call.json) > 500 for call in backend.model_calls] == [False, True, True]
+    assert replies[0].text.count("Hm.") == replies[1].text.count("Hm.")
+
+
+def test_a_request_that_cannot_be_sent_twice_has_headroom_from_the_start(serve, backend):
+    backend.routes["/completions"] = thinker("aloud")
+    assert "Lima" in serve("max_tokens: 300").chat(web_search_options={}).text
+    assert len(backend.model_calls) == 1
+
+
+def test_a_clients_own_limit_is_not_tried_again(serve, backend):
+    backend.routes["/completions"] = thinker("aloud")
+    assert '"length"' in serve("max_tokens: 300").chat(max_tokens=100).text
+    assert len(backend.model_calls) == 1
 
 
 def test_what_one_gateway_learns_reaches_another_and_the_answer_is_still_capped(serve, backend):

@@ -1,14 +1,17 @@
 """A cap of their own for the answers that a program will parse."""
 
+import json
+
 import pytest
 
 from gateway.wire.request import LIMIT_FIELDS
 from tests.support import events
 from tests.support.backend import Reply
-from tests.support.gateway import eventually, levers
+from tests.support.gateway import REQUESTS, eventually, levers
 from tests.support.policies import Planning, tool, user
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
+PLAIN = "max_tokens: 100, max_structured_tokens: false"
 BOTH = "max_tokens: 100, max_structured_tokens: 900"
 SCHEMA = {"type": "json_schema", "name": "x", "schema": {"type": "object"}}
 FUNCTION = {"type": "function", "name": "f", "parameters": {}}
@@ -48,9 +51,12 @@ def limit(rule, path=CHAT, kind="generic", **fields):
 
 
 @pytest.mark.parametrize(("path", "fields"), STRUCTURED)
-def test_json_and_tool_calls_get_their_own_cap_only_where_the_rule_has_one(path, fields):
+def test_json_and_tool_calls_get_their_own_cap(path, fields):
     assert limit(BOTH, path, **fields) == 900
-    assert limit("max_tokens: 100", path, **fields) == 100
+    assert limit("max_tokens: 100", path, **fields) == min(
+        16_384, REQUESTS[path].get("max_tokens", 16_384)
+    )
+    assert limit("max_tokens: 100, max_structured_tokens: false", path, **fields) == 100
 
 
 @pytest.mark.parametrize(("path", "fields"), PROSE)
@@ -80,8 +86,9 @@ def test_the_header_names_the_cap_that_applied(serve):
 @pytest.mark.parametrize(
     ("rule", "fields", "flags"),
     [
-        ("max_tokens: 100", {"tools": [tool("f")]}, {"structured", "plain_cap_on_structured"}),
-        ("max_tokens: 100", {"tools": [tool("f")], "max_tokens": 50}, {"structured"}),
+        (PLAIN, {"tools": [tool("f")]}, {"structured", "plain_cap_on_structured"}),
+        (PLAIN, {"tools": [tool("f")], "max_tokens": 50}, {"structured"}),
+        ("max_tokens: 100", {"tools": [tool("f")]}, {"structured"}),
         (BOTH, {"tools": [tool("f")]}, {"structured"}),
         ("max_tokens: 100", {}, set()),
     ],
@@ -100,3 +107,20 @@ def test_a_budget_lowers_the_cap_of_prose_and_leaves_the_structured_one(serve, b
     gateway = serve(f"{BOTH}, budget: {{total: 50ms, steps: lower_cap}}")
     eventually(lambda: levers(gateway.chat()).get("budget") == "lower_cap")
     assert levers(gateway.chat(tools=[tool("f")])) == {"cap": "900"}
+
+
+@pytest.mark.parametrize(
+    "fields", [{"response_format": {"type": "json_object"}}, {"tools": [tool("f")]}]
+)
+def test_a_plain_cap_leaves_a_long_structured_answer_whole(serve, backend, fields):
+    words = json.dumps({"words": ["word"] * 600}).split(" ")
+    backend.routes["/completions"] = lambda call: Reply(
+        stream=events.chat_stream(*words[: call.json["max_tokens"]])
+    )
+    choice = serve("max_tokens: 400").chat(**fields).json()["choices"][0]
+    assert len(json.loads(choice["message"]["content"])["words"]) == 600
+
+
+def test_the_generous_default_does_not_keep_a_request_from_a_small_model():
+    planning = Planning("max_tokens: 100, route: {simple: small}", small="tools: true")
+    assert planning.plan(tools=[tool("f")]).model.name == "small"

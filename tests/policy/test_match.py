@@ -129,12 +129,11 @@ CHECKED = "moderation: {backend: main, output: true}"
     ("defaults", "rule", "said"),
     [
         (CAP, "match: {label: x}, max_tokens: 500", "can escape the cap of the defaults"),
-        (CAP, "match: {headers: {x-a: b}}, max_tokens: false", "chooses its headers.x-a"),
+        (CAP, "match: {team: a, headers: {x-a: b}}, max_tokens: false", "chooses its headers.x-a"),
         (CAP, "match: {tools: true}, max_structured_tokens: 901", "escape the cap"),
-        (f"{CAP}, {CHECKED}", "match: {label: x}, mode: observe", "the cap and moderation"),
-        (CHECKED, "match: {label: x}, moderation: false", "escape moderation"),
-        (CHECKED, "match: {label: x}, moderation: {output: false}", "escape moderation"),
-        (CHECKED, "match: {label: x}, moderation: {ignore: hate}", "escape moderation"),
+        (f"{CAP}, {CHECKED}", "match: {label: x}, mode: observe", None),
+        (CHECKED, "match: {team: a, label: x}, moderation: false", "escape moderation"),
+        (CHECKED, "match: {api: completions}, moderation: false", "escape moderation"),
         ("", f"match: {{label: x}}, {CHECKED}", "leaves out its label escapes moderation"),
         (CAP, "match: {label: x}, max_tokens: 50", None),
         (CAP, "match: {structured: true}, max_tokens: 500", None),
@@ -142,15 +141,47 @@ CHECKED = "moderation: {backend: main, output: true}"
         (CHECKED, "match: {label: x}, moderation: {timeout: 1s}", None),
     ],
 )
-def test_a_way_round_a_cap_or_moderation_is_a_note_and_no_warning(defaults, rule, said):
+def test_a_way_round_a_guard_that_the_operator_has_given_is_a_note_and_no_warning(
+    defaults, rule, said
+):
     policy = with_rules(rule, defaults=defaults)
     notes = [note.message for note in policy.notes if "escape" in note.message]
     assert ([said in note for note in notes], policy.warnings) == ([True] * bool(said), ())
 
 
+@pytest.mark.parametrize(
+    ("defaults", "rule"),
+    [
+        (CHECKED, "match: {label: x}, moderation: false"),
+        (CHECKED, "match: {team: '*', label: x}, moderation: false"),
+        (CHECKED, "match: {model: big, headers: {x-a: b}}, moderation: false"),
+        (CHECKED, "match: {tools: true}, moderation: false"),
+        (CHECKED, "match: {input_tokens: {over: 900}}, moderation: false"),
+        (CHECKED, "match: {label: x}, moderation: {output: false}"),
+        (CHECKED, "match: {label: x}, moderation: {ignore: hate}"),
+        (CHECKED, "match: {label: x}, moderation: {skip: system}"),
+        (CHECKED, "match: {label: x}, moderation: {on_error: allow}"),
+        (CHECKED, "match: {label: x}, moderation: {thresholds: {hate: 1}}"),
+        (CAP, "match: {label: x}, max_tokens: false"),
+        (CAP, "match: {label: x}, trial: {levers: cap}"),
+    ],
+)
+def test_a_way_out_for_every_team_is_refused_until_the_rule_names_its_teams(defaults, rule):
+    with pytest.raises(PolicyError, match=r"rules\[0\].match: .*under match\.team"):
+        with_rules(rule, defaults=defaults)
+    with_rules(rule.replace("team: '*', ", "").replace("{", "{team: a, ", 1), defaults=defaults)
+
+
+def test_a_rule_may_not_hide_a_later_ones_moderation_by_saying_nothing():
+    later = f"match: {{team: a}}, {CHECKED}"
+    with pytest.raises(PolicyError, match=r"escape moderation of rule 'r1'.*`moderation: false`"):
+        with_rules("match: {team: a, label: x}, brevity: true", later)
+    with_rules("match: {team: a, label: x}, moderation: false", later)
+
+
 def test_the_note_is_about_the_rule_that_the_team_would_otherwise_get():
     capped = f"match: {{team: b, model: 'gpt-*'}}, {CAP}"
-    (note,) = with_rules("match: {label: x}", capped).notes
+    (note,) = with_rules("match: {team: b, label: x}", capped).notes
     assert "by rule 'r0' any client of team 'b' can escape the cap of rule 'r1'" in note.message
     assert with_rules(capped, "match: {label: x}").notes == ()
     assert with_rules("match: {team: a, label: x}", capped).notes == ()

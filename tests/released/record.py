@@ -263,10 +263,10 @@ def record_trials(backend, redis, target):
 
 
 def record_eval(backend, target):
-    """One case is refused, so the journal stays for the next run to go on from."""
+    """One case gets no answer, so the journal stays for the next run to go on from."""
     backend.routes.clear()
-    for _ in range(4):
-        backend.will_answer({"error": {"message": "No."}}, 400)
+    for _ in range(2):  # for the small model, and then for the one that was asked for
+        backend.will_answer({"error": {"message": "No."}}, 401)
     (target / "eval-report.json").write_text(traffic.output_of(*traffic.EVAL))
     shutil.copytree("sqlite/evals", target / "evals")
 

@@ -121,12 +121,11 @@ def test_a_conversation_gets_the_passages_that_its_thinking_is_bound_to(gateway,
 
 
 @both_stores
-def test_lines_that_were_learned_do_no_harm_and_their_template_is_learned_anew(gateway, backend):
-    rules = "".join(f"\nOrders of kind {n} ship within a week." for n in range(20))
-    prompts = [traffic.prompt_for(name) + rules for name in ("Chidi", "Dana", "Emil")]
+def test_what_was_learned_of_other_prompts_does_no_harm_to_a_new_template(gateway, backend):
+    prompts = [f"Guest: {name}\nWelcome.{traffic.MANY_RULES}" for name in ("Chidi", "Dana", "Emil")]
     tags = [levers(gateway.chat("Hi", prompt)).get("prefix") for prompt in prompts]
     assert tags == [None, None, "moved"]
-    assert any(b'\\nCustomer: Emil"' in call.raw for call in backend.received)
+    assert any(b"\\nGuest: Emil" in call.raw for call in backend.received)
 
 
 @on_redis

@@ -119,6 +119,10 @@ class Gateway(Caller):
         self._thread.start()
         eventually(lambda: self._server.started)
 
+    @property
+    def runtime(self):
+        return self._server.lifespan.state["runtime"]
+
     def stop(self):
         self.http.close()
         self._server.should_exit = True

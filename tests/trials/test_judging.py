@@ -5,7 +5,7 @@ import random
 import pytest
 
 from gateway.trials.answers import Answer, plain_score
-from gateway.trials.comparison import Comparer
+from gateway.trials.comparison import Compared, Comparer
 from gateway.trials.evidence import Evidence
 from gateway.trials.judge import JudgeError, model_judge, url_judge
 from gateway.wire.chat.request import ChatRequest
@@ -107,6 +107,8 @@ def test_only_a_judge_that_finds_the_planted_pairs_passes_a_lever(opinion, lever
         ("B\nIt names the city.", "b"),
         ("A good answer would be a", None),
         ("", None),
+        pytest.param("-\n" * 200_000 + "no", None, id="takes minutes unless read in linear time"),
+        pytest.param("Well.\n" * 8000 + "SAME", "same", id="long"),
     ],
 )
 def test_a_model_gets_the_answers_as_data_and_its_last_word_counts(said, choice):
@@ -130,3 +132,23 @@ def test_a_url_that_answers_something_else_has_no_opinion(reply):
 
     with pytest.raises(JudgeError):
         asyncio.run(url_judge(post)(asking(), "one", "two"))
+
+
+def test_one_failure_of_the_judge_does_not_make_a_trial_hopeless():
+    evidence = Evidence()
+    evidence.add(Compared(None))
+    for _ in range(19):
+        evidence.add(Compared(0))
+    needed = evidence.pairs_needed(0.05)
+    assert 100 < needed < 200
+    for _ in range(needed):
+        evidence.add(Compared(0))
+    assert evidence.verdict(0.05) == "passed"
+
+
+def test_a_conversation_counts_once_as_the_mean_of_its_pairs():
+    evidence = Evidence()
+    for score in (0, 0, -1, 0):
+        evidence.add(Compared(score), "long")
+    evidence.add(Compared(1), "short")
+    assert evidence.scores == (1, 0.75, 0.25)

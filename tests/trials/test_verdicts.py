@@ -8,20 +8,21 @@ import pytest
 from gateway.trials import pairs
 from tests.support import events
 from tests.support.backend import Reply
-from tests.support.gateway import eventually, levers
+from tests.support.gateway import eventually
 from tests.support.policies import policy_text
 from tests.support.process import environment_of, gateway_process
-from tests.trials.world import arm, edit_policy, honest, question, state_is, trial_of
+from tests.trials.world import (
+    arm,
+    banana,
+    edit_policy,
+    honest,
+    is_off,
+    question,
+    state_is,
+    trial_of,
+)
 
 HOOK = "whsec_c2VjcmV0c2VjcmV0c2VjcmV0"
-
-
-def banana(_):
-    return "banana"
-
-
-def is_off(world, gateway):
-    return all("route" not in levers(world.ask(gateway)) for _ in range(10))
 
 
 @pytest.mark.both_stores

@@ -70,6 +70,14 @@ class World:
         return said if isinstance(said, Reply) else Reply(said)
 
 
+def banana(_):
+    return "banana"
+
+
+def is_off(world, gateway, **fields):
+    return all("route" not in levers(world.ask(gateway, **fields)) for _ in range(10))
+
+
 def trial_of(gateway, key=None):
     (trial,) = gateway.get("/gateway/trials", key).json()["trials"]
     return trial

@@ -1,8 +1,8 @@
 BEGIN TRANSACTION;
 CREATE TABLE claims (key TEXT PRIMARY KEY, expires_at REAL NOT NULL);
-INSERT INTO "claims" VALUES('report ''harmed'' 1736942400.0',1.73694243001736807821e+09);
+INSERT INTO "claims" VALUES('report ''harmed'' 1736942400.0',1.7369424300144810677e+09);
 CREATE TABLE rows (id TEXT PRIMARY KEY, revision INTEGER NOT NULL, body BLOB NOT NULL);
-INSERT INTO "rows" VALUES('harmed',1798899605591418,CAST('{"version":1,"reported_at":1736942400.0,"broken":[],"outbox":[{"event":["evt_5f20097788d7e84ba94155d4","report.ready",1736942400.2702289,{"team":"harmed","report":{"version":1,"since":1736812800.0,"until":1736899200.0,"step_s":60,"teams":[],"trials":[],"time_zone":"UTC"}},"Latency report for team harmed, 2025-01-14 00:00:00 to 2025-01-15 00:00:00 UTC\nNo requests in this period."],"due_at":1736942402.019148,"tries":1}],"written_on":20103}' AS BLOB));
+INSERT INTO "rows" VALUES('harmed',1798900745091769,CAST('{"version":1,"reported_at":1736942400.0,"broken":[],"outbox":[{"event":["evt_f1e5d054e56a9a308619ea54","report.ready",1736942400.406082,{"team":"harmed","report":{"version":1,"since":1736812800.0,"until":1736899200.0,"step_s":60,"teams":[],"trials":[],"time_zone":"UTC"}},"Latency report for team harmed, 2025-01-14 00:00:00 to 2025-01-15 00:00:00 UTC\nNo requests in this period."],"due_at":1736942402.0176964,"tries":1}],"written_on":20103}' AS BLOB));
 CREATE TABLE spent (id TEXT, minute INTEGER, tokens INTEGER NOT NULL, PRIMARY KEY (id, minute));
 CREATE INDEX rows_by_revision ON rows (revision);
 CREATE INDEX claims_by_expiry ON claims (expires_at);
