@@ -21,6 +21,7 @@ IDLE_CONNECTION_S: Final = 55.0  # just under the minute after which many load b
 # A connection that was already dead fails within a round trip. One that fails later may have been
 # working on the request, which must not be sent, and billed, twice.
 _STALE_WITHIN_S = 2.0
+_HANG_UP_WITHIN_S: Final = 0.1
 # The official SDKs give up after ten silent minutes, so nobody is waiting beyond that.
 _LONGEST_SILENCE_S = 600.0
 _SWEEP_INTERVAL_S = 5.0  # one timer for all connections, or each read would set its own
@@ -141,7 +142,9 @@ class Pool:
                 idle.usual_wait_s = max(connection.active_at - sent, idle.usual_wait_s * 0.95)
                 if idle.unanswered_since == sent:
                     idle.unanswered_since = math.inf
-                return response
+                if not (used and response.status == 408 and await _had_timed_out(used, sent)):
+                    return response
+                response.close()
             except BaseException as error:
                 response.close()
                 if used and not response.has_begun and now() - sent > 4 * idle.usual_wait_s:
@@ -215,6 +218,18 @@ class Pool:
         for idle in self._idle.values():
             idle.connections = [each for each in idle.connections if not each.is_closed]
         self._sweeper = asyncio.get_running_loop().call_later(_SWEEP_INTERVAL_S, self._sweep)
+
+
+async def _had_timed_out(connection: Connection, sent: float) -> bool:
+    """Whether a 408 ended an idle connection, and so only crossed the request that was sent.
+
+    Such a 408 comes at once, and the server hangs up after it.
+    """
+    if now() - sent >= _STALE_WITHIN_S:
+        return False
+    if not connection.is_closed:
+        await asyncio.sleep(_HANG_UP_WITHIN_S)
+    return connection.is_closed
 
 
 def _is_undelivered(connection: Connection) -> bool:

@@ -185,6 +185,8 @@ class Attempt(Sink):
         record.cache_write_tokens = usage.written or None
         record.backend_ms = reply.backend_ms
         record.finish_reason = str(reply.finish_reason)[:32] if reply.finish_reason else None
+        if reply.error_code and record.outcome == "ok":
+            record.outcome, record.error = "error", reply.error_code
         limit = reply.sent_limit or self.target.plan.request.output_limit()  # with no cap too
         overran = limit is not None and (usage.output or 0) > tolerated(limit * reply.choices)
         record.limit_ignored = reply.ignored_limit or overran

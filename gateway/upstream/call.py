@@ -1,5 +1,6 @@
 """One HTTP call to one replica, which holds a slot and owes the breaker its outcome."""
 
+import asyncio
 import logging
 from collections.abc import Callable, Mapping
 from typing import Final
@@ -24,6 +25,7 @@ from gateway.wire.reply import Reply
 log = logging.getLogger(__name__)
 
 _MAX_ERROR_SIZE: Final = 256 * 1024
+_ERROR_BODY_WAIT_S = 2.0  # its status has said enough to fail over on
 _SHORTEST_SECRET: Final = 8  # a shorter key would be found in ordinary words
 _NOT_SERVED: Final = (401, 402, 403, 404)
 
@@ -244,8 +246,12 @@ class Call:
             return GatewayError(502, "backend_redirect", f"{said}; correct its URL in the policy.")
         body = b""
         try:
-            body = await self.read_whole(_MAX_ERROR_SIZE)
+            async with asyncio.timeout(_ERROR_BODY_WAIT_S):
+                body = await self.read_whole(_MAX_ERROR_SIZE)
             error = backend_error(decode(body), self.status)
+        except TimeoutError:
+            self.close()
+            error = GatewayError(self.status, "backend_error", f"{said}, and then stalled.")
         except (GatewayError, ValueError):
             text = " ".join(body.decode(errors="replace").split())[:500]
             error = GatewayError(self.status, "backend_error", f"{said}: {text or 'no message'}")

@@ -150,6 +150,8 @@ class Dispatch:
                 await attempt.begin()
                 while not (attempt.reply.ended or (until_answer and attempt.reply.has_answer)):
                     await attempt.read()
+            if code := attempt.reply.error_code:  # half an answer must not be compared or stored
+                raise GatewayError(502, code, "The backend ended its answer as failed.")
             if attempt.reply.ended:
                 await attempt.release()
         except GatewayError as error:

@@ -6,7 +6,13 @@ from typing import Final, Generic, Protocol, TypeVar
 from gateway.errors import GatewayError, drop_traceback
 from gateway.policy.addresses import Address
 from gateway.upstream.call import Call
-from gateway.upstream.failures import adds_no_load, is_refusal, may_resend, may_succeed_elsewhere
+from gateway.upstream.failures import (
+    adds_no_load,
+    is_refusal,
+    may_resend,
+    may_succeed_elsewhere,
+    may_succeed_on_another_model,
+)
 from gateway.upstream.fleet import RETRY_SHARE, Fleet
 from gateway.upstream.target import Target
 
@@ -128,7 +134,7 @@ class Failover(Generic[T]):
         if may_go_back and (place := await self._way_back(failed, error)):
             return place
         if not failed.is_stand_in:
-            if not is_transient:
+            if not may_succeed_on_another_model(error):
                 return None
             self._own_error = error
         was_sent = call is not None and call.moments.sent is not None

@@ -15,6 +15,7 @@ _NOT_THE_REPLICAS_FAULT = (
     "event_too_large",
     "loop_detected",
     "generation_failed",
+    "malformed_tool_call",
 )
 _DEAD_REPLICA = ("backend_unreachable", "backend_disconnected", "connect_timeout")
 _POLICYS_TIMEOUTS = ("first_token_timeout", "idle_timeout", "reply_timeout")
@@ -50,6 +51,10 @@ def is_impatience(error: GatewayError) -> bool:
 def may_succeed_elsewhere(error: GatewayError) -> bool:
     is_transient = error.status in (408, 429) or error.status >= 500
     return is_transient and error.code not in _NOT_THE_REPLICAS_FAULT
+
+
+def may_succeed_on_another_model(error: GatewayError) -> bool:
+    return may_succeed_elsewhere(error) or error.code == "malformed_tool_call"
 
 
 def adds_no_load(error: GatewayError) -> bool:

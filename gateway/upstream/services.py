@@ -70,7 +70,9 @@ class PoolTransport(httpx.AsyncBaseTransport):
                 Moments(),
             )
             try:
-                content = await response.read_whole(_MAX_REPLY_SIZE)
+                # An error's body is never quoted, so it is not waited for.
+                is_error = response.status >= 300
+                content = b"" if is_error else await response.read_whole(_MAX_REPLY_SIZE)
             finally:
                 response.close()
         except NetworkError as error:

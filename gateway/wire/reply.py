@@ -21,6 +21,11 @@ _MALFORMED: Final = (ValueError, TypeError, KeyError, IndexError, AttributeError
 _OPENING_EVENTS: Final = 4
 _MOST_UNCOUNTED: Final = 4096  # characters
 _NO_USAGE: Final = Usage()
+# Reasons for ending that servers give, in a 200, when they have failed: OpenRouter and Mistral the
+# first, vLLM and SGLang the second, DeepSeek the next two. Other unknown reasons are passed on.
+_FAILED_ENDINGS: Final = frozenset(
+    ("error", "abort", "aborted", "insufficient_system_resource", "network_error", "cancelled")
+)
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
@@ -43,6 +48,7 @@ class Reply(ABC):
         self.has_refusal = False  # in the field that an API has for one
         self.ended = False
         self.finish_reason: str | None = None
+        self.error_code: str | None = None  # of a failure that the answer's own ending tells of
         self.was_cut_off = False
         self.usage = _NO_USAGE
         self.backend_ms: dict[str, float] = {}
@@ -196,6 +202,12 @@ class Reply(ABC):
         if self.texts is not None and (text := words_in(output)):
             self.texts.setdefault(channel, []).append(text)
 
+    def _note_failure(self, failure: GatewayError) -> None:
+        """Part of an answer goes on as it came, if its client can read the backend's ending."""
+        if self.writer or not self.has_answer:
+            raise failure
+        self.error_code = failure.code
+
     def _ping(self) -> None:  # noqa: B027
         """OpenAI's SDKs would take a ping for a chunk, so most dialects drop it."""
 
@@ -261,6 +273,16 @@ class Reply(ABC):
     @abstractmethod
     def _events_of(self, document: Any) -> list[Json]:
         """The events that a whole reply would have been streamed as."""
+
+
+def failure_in(reason: object) -> GatewayError | None:
+    """The error that a `finish_reason`, `stop_reason` or `status` stands for, if any."""
+    name = reason.lower() if isinstance(reason, str) else ""
+    if name in _FAILED_ENDINGS:
+        return GatewayError(502, "answer_aborted", f"The backend ended its answer with '{name}'.")
+    if name.endswith("malformed_function_call"):  # Gemini's, which then discards the answer
+        return GatewayError(502, "malformed_tool_call", "The model's tool call could not be read.")
+    return None
 
 
 def _unreadable(what: str, error: Exception) -> GatewayError:

@@ -84,7 +84,13 @@ def test_connections_are_reused(serve, backend):
     assert len({call.port for call in backend.received}) == 1
 
 
-@pytest.mark.parametrize("death", [RESET, HANG_UP])
+IDLE_TIMEOUTS = [
+    Reply(b"", status=408, headers={"connection": "close"}),
+    Reply(b"", status=408, close_after=True),
+]
+
+
+@pytest.mark.parametrize("death", [RESET, HANG_UP, *IDLE_TIMEOUTS])
 def test_a_pooled_connection_that_is_dead_is_not_the_users_problem(serve, backend, death):
     gateway = serve_warm(serve, backend)
     gateway.chat()
@@ -93,6 +99,11 @@ def test_a_pooled_connection_that_is_dead_is_not_the_users_problem(serve, backen
     assert gateway.chat().status_code == 200
     first, doomed, repeated = backend.received
     assert first.port == doomed.port != repeated.port
+
+
+def test_a_408_on_a_new_connection_is_the_backends_answer(serve, backend):
+    backend.routes["/completions"] = IDLE_TIMEOUTS[0]
+    assert (serve_warm(serve, backend).chat().status_code, len(backend.received)) == (408, 2)
 
 
 @pytest.mark.parametrize("kind", ["generic", "llamacpp"])

@@ -9,10 +9,11 @@ from gateway.wire.chat.assembly import ChatAssembly
 from gateway.wire.chat.tool_calls import ToolCallTracker
 from gateway.wire.chunk_writer import ChunkWriter
 from gateway.wire.cut_off import CallArguments
+from gateway.wire.envelopes import backend_error
 from gateway.wire.jsoncodec import Index, Json, encode
 from gateway.wire.output_text import input_text, words_in
 from gateway.wire.paths import get_path
-from gateway.wire.reply import Reply
+from gateway.wire.reply import Reply, failure_in
 from gateway.wire.sse import frame
 from gateway.wire.usage import chat_usage, with_reasoning_counted
 
@@ -45,6 +46,7 @@ class ChatReply(Reply):
         self._wants_usage = wants_usage
         self._assembly = ChatAssembly(self._object) if reassemble else None
         self._finished: dict[Index, bool] = {}
+        self._failed: set[Index] = set()
         self._tool_calls: dict[Index, ToolCallTracker] = {}
         self._arguments: dict[Index, CallArguments] = {}
         self._doubtful_ending: Json | None = None  # a choice in the chunk that is held
@@ -77,7 +79,10 @@ class ChatReply(Reply):
                 self._saw_another_choice()
             if self._read_choice(choice):
                 data = None
-            if not choice.get("finish_reason"):
+            reason = choice.get("finish_reason")
+            if reason or "error" in choice:
+                self._check_for_failure(index, choice)
+            if not reason:
                 self._finished.setdefault(index, False)
             elif self._finish_choice(index, choice):
                 data = None
@@ -98,6 +103,14 @@ class ChatReply(Reply):
             self.frames.append(frame(data or encode(event)))
         if data and len(choices) == 1 == self.choices and not self._assembly:
             self._note_if_plain(choices[0], frame(data) if self.writer else self.frames[-1])
+
+    def _check_for_failure(self, index: Index, choice: Json) -> None:
+        """Of several choices, those that succeed are still worth having."""
+        said = choice.get("error")
+        if failure := backend_error(said) if said else failure_in(choice.get("finish_reason")):
+            self._failed.add(index)
+            if len(self._failed) >= self.choices:
+                self._note_failure(failure)
 
     def _note_if_plain(self, choice: Json, framed: bytes) -> None:
         if not (delta := choice.get("delta")) or choice.get("finish_reason"):

@@ -13,6 +13,7 @@ from gateway.wire.jsoncodec import Json
 from gateway.wire.messages.events import events_of, latest_known, serving_model
 from gateway.wire.messages.reply import THINKING_BLOCKS
 from gateway.wire.output_text import input_text
+from gateway.wire.reply import failure_in
 from gateway.wire.usage import messages_usage
 
 # Any other reason is a failure, for which Chat Completions has no `finish_reason`.
@@ -164,7 +165,8 @@ class TranslatedReply(ChatReply):
         finish_reason = _FINISH_REASONS.get(reason)
         self.usage = messages_usage(self._reported)
         if finish_reason is None:
-            raise failed_answer(reason, f"The model's answer ended with '{reason}'. Discard it.")
+            message = f"The model's answer ended with '{reason}'. Discard it."
+            raise failure_in(reason) or failed_answer(reason, message)
         if self._sent_half_a_call and finish_reason in ("stop", "tool_calls"):
             message = "The model left a tool call unfinished, which a stream cannot take back."
             raise failed_answer("incomplete_tool_call", message)

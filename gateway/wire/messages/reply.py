@@ -7,7 +7,7 @@ from gateway.wire.cut_off import CallArguments
 from gateway.wire.jsoncodec import Index, Json, encode
 from gateway.wire.messages.events import MessageAssembly, events_of, latest_known
 from gateway.wire.output_text import input_text
-from gateway.wire.reply import Reply
+from gateway.wire.reply import Reply, failure_in
 from gateway.wire.sse import frame
 from gateway.wire.usage import Usage, messages_usage
 
@@ -117,6 +117,8 @@ class MessagesReply(Reply):
 
     def _read_ending(self, ending: Json) -> bool:
         """Note why the message ended, and return whether the reason had to be corrected."""
+        if failure := failure_in(ending.get("stop_reason")):
+            self._note_failure(failure)
         was_cut = ending.get("stop_reason") in (
             "tool_use",
             "end_turn",

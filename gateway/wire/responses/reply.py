@@ -10,7 +10,7 @@ from gateway.wire.envelopes import backend_error, openai_envelope
 from gateway.wire.jsoncodec import Index, Json, encode
 from gateway.wire.output_text import input_text, words_in
 from gateway.wire.paths import get_path
-from gateway.wire.reply import Reply
+from gateway.wire.reply import Reply, failure_in
 from gateway.wire.responses.assembly import ResponseAssembly
 from gateway.wire.responses.events import (
     AT_THE_LIMIT,
@@ -148,6 +148,9 @@ class ResponsesReply(Reply):
             event = {**event, "type": "response.incomplete", "response": response}
             self.is_edited, data = True, None
         if reason := get_path(response, "incomplete_details.reason") or response.get("status"):
+            # Only a background response can have been cancelled by its own client.
+            if not self._background and (failure := failure_in(reason)):
+                self._note_failure(failure)
             self.finish_reason = "length" if reason == "max_output_tokens" else str(reason)
         self.ended, self.last_frame = True, frame(data or encode(event), event["type"].encode())
 
