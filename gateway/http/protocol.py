@@ -161,8 +161,11 @@ class HttpProtocol(asyncio.Protocol, Line):
         if parser.should_upgrade():
             return
         scope = self._scope_of_request()
-        keep_alive = scope["http_version"] != "1.0" and bool(parser.should_keep_alive())
-        cycle = self._reading = Cycle(self, scope, keep_alive, self._awaits_continue)
+        is_http_1_0 = scope["http_version"] == "1.0"
+        keep_alive = not is_http_1_0 and bool(parser.should_keep_alive())
+        # HTTP/1.0 has no 1xx, so its client would take one for the reply (RFC 9110, 10.1.1).
+        awaits_continue = self._awaits_continue and not is_http_1_0
+        cycle = self._reading = Cycle(self, scope, keep_alive, awaits_continue)
         if self._answering is None:
             self._answering = cycle
             self._note_arrival(cycle, read_size)

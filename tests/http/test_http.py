@@ -60,6 +60,15 @@ def test_continue_is_sent_only_to_a_request_that_will_be_read(serve):
         assert until_closed(connection).startswith(b"HTTP/1.1 401")
 
 
+def test_http_1_0_is_never_told_to_continue(serve):
+    head, body = request("Expect: 100-continue", version="1.0")
+    with serve().connect() as connection:
+        connection.sendall(head)
+        assert not select.select([connection], [], [], 0.2)[0]
+        connection.sendall(body)
+        assert until_closed(connection).startswith(b"HTTP/1.1 200")
+
+
 def test_the_body_of_a_refused_request_is_not_taken_for_the_next(serve):
     head, body = request(padding="x" * 3_000_000)
     with serve().connect() as connection:
