@@ -13,6 +13,7 @@ from typing import Any
 TABLE_SIZE = 64 * 1024 * 1024  # only the pages in use take memory
 _POLICY_SIZE = 8 * 1024 * 1024
 _LENGTH = struct.Struct("I")
+_RUNNING = 2  # the part on which each running worker holds a shared lock
 
 
 class WorkerMemory:
@@ -43,6 +44,23 @@ class WorkerMemory:
             yield
         finally:
             fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, part)
+
+    def join(self) -> None:
+        """Count as running, until `leave` or this worker's death."""
+        import fcntl
+
+        fcntl.lockf(self._descriptor, fcntl.LOCK_SH, 1, _RUNNING)
+
+    def leave(self) -> bool:
+        """Return whether no other worker is running."""
+        import fcntl
+
+        fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, _RUNNING)
+        try:
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, _RUNNING)
+        except OSError:
+            return False
+        return True
 
     @property
     def policy(self) -> bytes:

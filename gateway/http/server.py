@@ -40,6 +40,11 @@ def url_of(listener: socket.socket, scheme: str = "http") -> str:
     return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
+def _is_orphaned() -> bool:
+    supervisor = multiprocessing.parent_process()
+    return supervisor is not None and not supervisor.is_alive()
+
+
 class HttpServer(uvicorn.Server):
     """Serves what `factory` makes. A subclass says what stopping means to that application."""
 
@@ -105,11 +110,13 @@ class HttpServer(uvicorn.Server):
         self.should_exit = True
 
     async def on_tick(self, counter: int) -> bool:
-        supervisor = multiprocessing.parent_process()
-        return self.should_exit or (supervisor is not None and not supervisor.is_alive())
+        return self.should_exit or _is_orphaned()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Fail /readyz, and refuse nobody until a load balancer has had time to see that."""
+        """Fail /readyz, and refuse nobody until a load balancer has had time to see that.
+
+        A worker whose supervisor was killed frees the port at once, for the gateway's restart.
+        """
         self.begin_draining()
         tasks, connections = self.site.tasks, self.site.connections
         self.site.is_stopping = True  # each connection's next reply closes it
@@ -117,8 +124,8 @@ class HttpServer(uvicorn.Server):
         deadline = unlisted_at + self._settings.grace_period
         log.info("Stopping, with %d in flight.", len(begun))
 
-        await self._wait(lambda: False, unlisted_at)
-        await self._wait(lambda: all(task.done() for task in begun), deadline)
+        await self._wait(_is_orphaned, unlisted_at)
+        await self._wait(lambda: _is_orphaned() or all(task.done() for task in begun), deadline)
         for server in self.servers:
             server.close()
         await asyncio.sleep(0.02)  # for the requests of connections that were only just accepted

@@ -57,6 +57,8 @@ def serve(settings: Settings, listener: socket.socket, memory: WorkerMemory | No
     configure_logging(settings)
     allow_all_files()
     tune_allocator()
-    Server(application, settings).run(sockets=[listener])
     if memory:
+        memory.join()
+    Server(application, settings).run(sockets=[listener])
+    if memory and memory.leave():  # the others still count their streams in those files
         metric_files.remove_if_orphaned()

@@ -1,6 +1,7 @@
 """SIGTERM, on real processes."""
 
 import signal
+import socket
 import threading
 import time
 from pathlib import Path
@@ -87,13 +88,26 @@ def test_a_job_that_cannot_be_repeated_is_waited_for(start, backend):
     assert start().get(job).json()["status"] == "completed"
 
 
-def test_workers_do_not_outlive_a_killed_supervisor(start):
-    gateway = start("--workers", 2)
+def is_free(port):
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError:
+        return False
+    return True
+
+
+def test_a_killed_supervisors_workers_free_the_port_finish_and_end(start, store, backend, capfd):
+    backend.will_stream(*BEGINNING, go := threading.Event(), *events.ending())
+    gateway = start("--workers", 2, drain_delay="60s", grace_period="60s")
     workers = psutil.Process(gateway.process.pid).children()
     (folder,) = {w.environ().get("PROMETHEUS_MULTIPROC_DIR") for w in workers} - {None}
     metric_files = Path(folder)
     assert metric_files.is_dir()
-    gateway.process.kill()
+    with gateway.stream() as stream:
+        gateway.process.kill()
+        eventually(lambda: is_free(gateway.http.base_url.port), timeout=20)
+        go.set()
+        assert stream.read().endswith(b"data: [DONE]\n\n")
 
     def is_gone(worker):
         try:
@@ -103,3 +117,4 @@ def test_workers_do_not_outlive_a_killed_supervisor(start):
 
     eventually(lambda: all(map(is_gone, workers)), timeout=30)
     assert not metric_files.exists()
+    assert (recorded(store), "ERROR" in capfd.readouterr().err) == ((1, 0), False)
