@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 
 from starlette.types import Message
 
+from gateway.background import reporting_errors
 from gateway.errors import GatewayError
 from gateway.jobs.base import Job
 from gateway.jobs.queue import JobQueue, is_waiting_its_turn
@@ -19,7 +20,6 @@ from gateway.proxy.exchange import Exchange
 from gateway.settings import Settings
 from gateway.store.base import StoreError
 from gateway.upstream.failures import may_resend, retry_after_s
-from gateway.upstream.services import Services
 from gateway.wire.apis import DIALECTS
 from gateway.wire.envelopes import openai_envelope
 from gateway.wire.jsoncodec import decode, encode
@@ -62,14 +62,14 @@ class JobRunner:
         settings: Settings,
         policy: LivePolicy,
         queue: JobQueue,
-        services: Services,
+        webhooks: Webhooks,
         handle: Callable[[Client, type[Request]], Awaitable[Exchange]],
     ) -> None:
         self._settings = settings
         self._policy = policy
         self._queue = queue
         self._store = queue.store
-        self._webhooks = Webhooks(services)
+        self._webhooks = webhooks
         self._handle = handle
         self._lease = os.urandom(8).hex()
         self._running: dict[str, asyncio.Task[None]] = {}
@@ -86,12 +86,13 @@ class JobRunner:
         try:
             while True:
                 self._queue.news.clear()
-                try:
-                    await self._take_over()
-                    if self._store.may_hold_jobs:
-                        await self._tend()
-                except StoreError as error:  # a lease runs out, and it is tried again
-                    self._queue.note_failure(error)
+                with reporting_errors("The job queue"):  # the jobs that are running go on
+                    try:
+                        await self._take_over()
+                        if self._store.may_hold_jobs:
+                            await self._tend()
+                    except StoreError as error:  # a lease runs out, and it is tried again
+                        self._queue.note_failure(error)
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_POLL_INTERVAL_S):
                         await self._queue.news.wait()
@@ -136,7 +137,7 @@ class JobRunner:
         if not (job.repeatable or job.finished_at):
             self._unrepeatable.add(job.id)
         try:
-            with contextlib.suppress(StoreError):
+            with reporting_errors("A job"), contextlib.suppress(StoreError):
                 await (self._notify(job) if job.finished_at else self._answer(job))
         finally:
             del self._running[job.id]

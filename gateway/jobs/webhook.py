@@ -1,6 +1,7 @@
 """Telling a team of an event: signed as Standard Webhooks specifies, or as a Slack message."""
 
 import base64
+import contextlib
 import hashlib
 import hmac
 import html
@@ -10,6 +11,9 @@ from typing import NamedTuple
 
 from gateway.jobs.base import Job
 from gateway.policy.notices import Webhook
+from gateway.settings import MB
+from gateway.store.base import EntryKind, StoreError
+from gateway.store.buffered import BufferedStore
 from gateway.upstream.services import ServiceError, Services
 from gateway.wire.jsoncodec import Json, encode
 
@@ -19,6 +23,7 @@ _RETRY_DELAYS_S = (1, 5, 30, 300, 1800, 7200, 18000)
 _TIMEOUT_S = 15
 _GONE = 410
 _GONE_FOR_S = 3600  # and not for good, since there is no switch to turn a webhook back on
+_PAUSED = EntryKind("paused-webhook/1", room=MB)
 
 
 class Event(NamedTuple):
@@ -30,10 +35,15 @@ class Event(NamedTuple):
 
 
 class Webhooks:
-    """Sends each event, and decides from the receiver's answer whether and when to try again."""
+    """Sends each event, and decides from the receiver's answer whether and when to try again.
 
-    def __init__(self, services: Services) -> None:
+    A worker has one, for jobs, trials, reports and alerts alike. With a `store`, a 410 pauses the
+    webhook on the other workers and replicas too.
+    """
+
+    def __init__(self, services: Services, store: BufferedStore | None = None) -> None:
         self._services = services
+        self._store = store
         self._gone: dict[str, tuple[Webhook, float]] = {}  # by team: which, and until when
 
     async def notify(self, job: Job, webhook: Webhook) -> float | None:
@@ -46,8 +56,7 @@ class Webhooks:
 
     async def send(self, event: Event, team: str, webhook: Webhook, tries: int) -> float | None:
         """Return the time of the next try, or None if there is to be none."""
-        gone, until = self._gone.get(team, (None, 0))
-        if webhook == gone and time.time() < until:
+        if await self._is_paused(team, webhook):
             return None
         try:
             is_slack = webhook.format == "slack"
@@ -57,8 +66,7 @@ class Webhooks:
             await self._services.deliver(webhook.url, "", headers, body, _TIMEOUT_S)
         except ServiceError as error:
             if error.status == _GONE:
-                self._gone[team] = (webhook, time.time() + _GONE_FOR_S)
-                log.warning("Team %r's webhook answered 410, so it is off for an hour.", team)
+                await self._pause(team, webhook)
             elif tries > len(_RETRY_DELAYS_S):
                 log.warning(
                     "The webhook for %s was given up: %s.", event.data.get("id", event.type), error
@@ -67,6 +75,28 @@ class Webhooks:
                 asked_s = min(error.retry_after_s or 0, max(_RETRY_DELAYS_S))
                 return time.time() + max(asked_s, _RETRY_DELAYS_S[tries - 1])
         return None
+
+    async def _is_paused(self, team: str, webhook: Webhook) -> bool:
+        gone, until = self._gone.get(team, (None, 0))
+        if webhook == gone and time.time() < until:
+            return True
+        with contextlib.suppress(StoreError):
+            return bool(self._store and await self._store.get(_PAUSED, _key(team, webhook)))
+        return False
+
+    async def _pause(self, team: str, webhook: Webhook) -> None:
+        self._gone[team] = (webhook, time.time() + _GONE_FOR_S)
+        log.warning("Team %r's webhook answered 410, so it is off for an hour.", team)
+        if self._store:
+            self._store.put(_PAUSED, _key(team, webhook), b"410", _GONE_FOR_S, team)
+            await self._store.flush()
+
+
+def _key(team: str, webhook: Webhook) -> str:
+    """Any edit of the webhook ends its pause. It is a hash, since the URL may be a secret."""
+    url, secret = webhook.url, webhook.secret and webhook.secret.get_secret_value()
+    parts = [team, url.url(), url.basic_auth, webhook.format, secret]
+    return hashlib.sha256(encode(parts)).hexdigest()
 
 
 def _message(event: Event) -> tuple[dict[str, str], bytes]:

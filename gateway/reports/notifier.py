@@ -2,21 +2,25 @@
 
 Each team has one row in the store. A worker changes it only if nobody else has meanwhile, and a
 notice enters the row's outbox in the same write that marks it as made. So none is made twice, and
-one that is not yet delivered outlives the worker.
+one that is not yet delivered outlives the worker. Where the store has lost a row, or it cannot be
+read, a worker writes back what it last saw.
 """
 
 import asyncio
 import contextlib
+import copy
 import hashlib
+import itertools
 import logging
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 
+from gateway.background import reporting_errors
 from gateway.jobs.webhook import Event, Webhooks
 from gateway.policy.live import LivePolicy
 from gateway.policy.notices import ScheduledReport
@@ -27,7 +31,7 @@ from gateway.reports.schedule import due_period
 from gateway.reports.summary import build_report
 from gateway.store.base import StoreError
 from gateway.store.buffered import BufferedStore
-from gateway.store.rows import RowStore
+from gateway.store.rows import Row, RowStore
 
 log = logging.getLogger(__name__)
 
@@ -38,20 +42,26 @@ LEASE_S = 30.0  # longer than a delivery can take
 _LONGEST_CHECK_INTERVAL_S = 30
 _MOST_WAITING = 20  # in one team's outbox, which then loses its oldest
 _DAY_S = 86400
+# Every so many intervals a team's row is looked up, to write it back if the store has lost it.
+_VERIFY_EVERY = 60
+_VERIFY_EVERY_WHILE_OWED = 2  # with an alert firing or a notice waiting
+
+_Time = Annotated[float, msgspec.Meta(ge=0, le=2**33)]
 
 
 class _Waiting(msgspec.Struct):
     event: Event
-    due_at: float = 0
-    tries: int = 0
+    due_at: _Time = 0
+    tries: Annotated[int, msgspec.Meta(ge=0)] = 0
 
 
 class _Team(msgspec.Struct):
     version: int = 1
-    reported_at: float | None = None
+    reported_at: _Time | None = None
     broken: list[str] = []
     outbox: list[_Waiting] = []
     written_on: int = 0  # the day. A row that nobody writes is deleted in the end
+    created_at: _Time = 0  # a later one shows that the row was lost, and begun anew
 
 
 class Notifier:
@@ -63,6 +73,7 @@ class Notifier:
         self._rows = rows
         self._webhooks = webhooks
         self._known: dict[str, _Team] = {}
+        self._known_revisions: dict[str, int] = {}
         self._revision = 0
         self._checked_in = 0
 
@@ -70,7 +81,7 @@ class Notifier:
         """One slow receiver holds up only its own team."""
         busy: dict[str | None, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as tasks:
-            while True:
+            for tick in itertools.count(1):
                 specs = self._policy.current.team_specs.items()
                 teams = {name: t for name, t in specs if t.webhook and (t.report or t.alerts)}
                 busy = {name: task for name, task in busy.items() if not task.done()}
@@ -78,18 +89,30 @@ class Notifier:
                     if None not in busy:
                         busy[None] = tasks.create_task(self._check_alerts(teams))
                     for name in teams.keys() - busy.keys():
-                        busy[name] = tasks.create_task(self._serve(name, teams[name]))
+                        busy[name] = tasks.create_task(self._serve(name, teams[name], tick))
                 await asyncio.sleep(INTERVAL_S)
 
+    @contextlib.contextmanager
+    def _step(self, name: str, next_try_in_s: float = 0) -> Iterator[None]:
+        """Its failure stops nothing else, and is shown unless the store's own failure is."""
+        with reporting_errors(name, next_try_in_s=next_try_in_s):
+            try:
+                yield
+            except StoreError:
+                if not self._store.failure:
+                    raise
+
     async def _catch_up(self) -> bool:
-        try:
-            rows = await self._rows.changed_since(self._revision)
-        except StoreError:
-            return False
-        for row in rows:
-            self._known[row.id] = msgspec.json.decode(row.body, type=_Team)
-            self._revision = row.revision
-        return True
+        with self._step("Reading the stored notices"):
+            for row in await self._rows.changed_since(self._revision):
+                team = _decoded(row)
+                if team is None or self._is_begun_anew(row.id, team):
+                    await self._change(row.id, lambda _: None)
+                elif row.revision > self._known_revisions.get(row.id, 0):
+                    self._remember(row.id, row.revision, team)
+                self._revision = row.revision
+            return True
+        return False
 
     async def _check_alerts(self, teams: dict[str, TeamSpec]) -> None:
         wanted = {name: Targets(**dict(t.alerts)) for name, t in teams.items() if t.alerts}
@@ -98,7 +121,7 @@ class Notifier:
         every_s = min(_LONGEST_CHECK_INTERVAL_S, *(t.window / 5 for t in wanted.values()))
         turn, self._checked_in = self._checked_in, int(time.time() / every_s)
         whose = hashlib.sha256(repr(sorted(wanted)).encode()).hexdigest()[:16]
-        with contextlib.suppress(StoreError):
+        with self._step("Checking alerts", every_s):
             if turn != self._checked_in and await self._rows.claim(
                 f"{whose} {self._checked_in}", 60
             ):
@@ -107,13 +130,17 @@ class Notifier:
                     for event in await self._change(name, partial(_note, name, findings)):
                         log.warning("%r", event.text)
 
-    async def _serve(self, name: str, spec: TeamSpec) -> None:
+    async def _serve(self, name: str, spec: TeamSpec, tick: int) -> None:
         team = self._known.get(name) or _Team()
-        with contextlib.suppress(StoreError):
-            if team.written_on != _today() or (spec.report and team.reported_at is None):
+        every = _VERIFY_EVERY_WHILE_OWED if team.broken or team.outbox else _VERIFY_EVERY
+        with self._step("Making a scheduled report", LEASE_S):
+            is_unwritten = team.written_on != _today() or (spec.report and team.reported_at is None)
+            if is_unwritten or tick % every == 0:
                 await self._change(name, partial(_keep, has_report=spec.report is not None))
-            elif spec.report and team.reported_at:
+                team = self._known[name]
+            if spec.report and team.reported_at:
                 await self._make_report(name, spec.report, team.reported_at)
+        with self._step("Sending a notice"):
             is_due = team.outbox and team.outbox[0].due_at <= time.time()
             if is_due and spec.webhook and (leased := await self._change(name, _lease)):
                 again_at = await self._webhooks.send(leased.event, name, spec.webhook, leased.tries)
@@ -140,14 +167,43 @@ class Notifier:
     async def _change(self, name: str, change: Callable[[_Team], T]) -> T:
         while True:
             row = await self._rows.get(name)
-            team = msgspec.json.decode(row.body, type=_Team) if row else _Team()
+            team, revision = self._restored(name, row), row.revision if row else 0
             result = change(team)
             del team.outbox[:-_MOST_WAITING]
             body = msgspec.json.encode(team)
             is_same = row is not None and body == row.body
-            if is_same or await self._rows.replace(name, row.revision if row else 0, body):
-                self._known[name] = team
+            if written := revision if is_same else await self._rows.replace(name, revision, body):
+                self._remember(name, written, team)
                 return result
+
+    def _restored(self, name: str, row: Row | None) -> _Team:
+        """The row's state, with whatever this worker knows that the store has lost."""
+        team, known = _decoded(row) if row else None, self._known.get(name)
+        if row and team is None:
+            log.warning("The stored notices of team %r cannot be read, and are replaced.", name)
+        if known is None:
+            return team or _Team(created_at=time.time())
+        # Redis may also come back with an older copy.
+        if row is None or team is None or row.revision < self._known_revisions[name]:
+            return copy.deepcopy(known)
+        if self._is_begun_anew(name, team):  # by a worker that started after the loss
+            team.created_at, team.reported_at = known.created_at, known.reported_at
+            team.broken = sorted({*team.broken, *known.broken})
+            team.outbox[:0] = copy.deepcopy(known.outbox)
+        return team
+
+    def _is_begun_anew(self, name: str, stored: _Team) -> bool:
+        return name in self._known and stored.created_at > self._known[name].created_at
+
+    def _remember(self, name: str, revision: int, team: _Team) -> None:
+        self._known[name], self._known_revisions[name] = team, revision
+
+
+def _decoded(row: Row) -> _Team | None:
+    try:
+        return msgspec.json.decode(row.body, type=_Team)
+    except (ValueError, TypeError, RecursionError):
+        return None
 
 
 def _event(kind: str, data: dict[str, object], text: str) -> Event:

@@ -5,6 +5,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from gateway import __version__
+from gateway.background import task_error
 from gateway.errors import GatewayError
 from gateway.policy.live import LivePolicy
 from gateway.proxy.admit import identify
@@ -20,10 +21,11 @@ async def healthz() -> dict[str, str]:
 
 @router.api_route("/readyz", methods=["GET", "HEAD"])
 async def readyz(runtime: CurrentRuntime, request: Request, response: Response) -> dict[str, Any]:
-    """A broken edit or an absent store leaves it at 200, or every replica would leave at once."""
+    """It stays 200 while degraded, or every replica would leave at once."""
     policy, store = runtime.policy, runtime.store
     store_error = store.failure or runtime.pipeline.jobs.failure
-    status = "degraded" if policy.problems or store_error else "ready"
+    failing = task_error()
+    status = "degraded" if policy.problems or store_error or failing else "ready"
     if runtime.is_draining:
         status, response.status_code = "draining", 503
     return {
@@ -31,6 +33,7 @@ async def readyz(runtime: CurrentRuntime, request: Request, response: Response) 
         "policy": policy.current.hash,
         "policy_error": _policy_error(policy, request) if policy.problems else None,
         "store_error": store_error,
+        "task_error": failing,
         "records_dropped": store.records_dropped,
     }
 

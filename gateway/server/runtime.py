@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated
 
 from fastapi import Depends, Request
@@ -73,23 +74,28 @@ async def running(
         metrics = Metrics(state.store, memory)
         await stack.enter_async_context(telemetry(settings, metrics, pipeline))
         stack.callback((shedder := Shedder(policy, state.store, metrics)).flush)
-        shadower = Shadower(settings, pipeline.dispatch, pipeline.plan_apart)
+        shadower = Shadower(settings, pipeline.dispatch, pipeline.plan_apart, state.trials)
         pipeline.observers.append(shadower)
         stack.push_async_callback(shadower.close)
         pipeline.observers.append(capturer := Capturer(settings))
         stack.push_async_callback(capturer.close)
-        warmer = CacheWarmer(settings, policy, pipeline.dispatch, state.limiter, state.store)
+        warmer = CacheWarmer(
+            settings, policy, pipeline.dispatch, state.limiter, state.store, state.trials
+        )
         pipeline.observers.append(warmer)
         stack.push_async_callback(warmer.close)
         ledger = pipeline.trials.ledger
         ledger.on_verdict += [log_verdict, metrics.count_verdict]
         stack.push_async_callback(ledger.close)
         stack.push_async_callback(pipeline.trials.pairs.close)
-        jobs = JobRunner(settings, policy, pipeline.jobs, pipeline.services, pipeline.handle)
+        webhooks = Webhooks(pipeline.services, state.store)
+        jobs = JobRunner(settings, policy, pipeline.jobs, webhooks, pipeline.handle)
         recogniser = Recogniser(policy, pipeline.services, offline=settings.offline)
-        notifier = Notifier(policy, state.store, state.notices, Webhooks(pipeline.services))
-        loops = [*_loops(settings, policy, state.store, pipeline), recogniser.run(), notifier.run()]
-        await stack.enter_async_context(in_background(*loops, jobs.run()))
+        notifier = Notifier(policy, state.store, state.notices, webhooks)
+        loops = _loops(settings, policy, state.store, pipeline, webhooks)
+        await stack.enter_async_context(
+            in_background(*loops, recogniser.run, notifier.run, jobs.run)
+        )
         with contextlib.suppress(TimeoutError):  # a server that is up answers well within this
             await asyncio.wait_for(recogniser.has_asked.wait(), _RECOGNITION_WAIT_S)
         with contextlib.suppress(TimeoutError):  # until then, the levers on trial are off
@@ -103,20 +109,24 @@ async def running(
 
 
 def _loops(
-    settings: Settings, policy: LivePolicy, store: BufferedStore, pipeline: Pipeline
+    settings: Settings,
+    policy: LivePolicy,
+    store: BufferedStore,
+    pipeline: Pipeline,
+    webhooks: Webhooks,
 ) -> list[BackgroundLoop]:
     prefix = pipeline.planner.prefix
     return [
-        policy.follow_file(),
-        pipeline.trials.ledger.run(),
-        send_notices(pipeline.trials.ledger, policy, Webhooks(pipeline.services)),
-        keep_expiring(*(kind(settings.data_dir) for kind in TEXT_STORES)),
-        pipeline.dispatch.fleet.keep_connections_warm(policy),
-        pipeline.retrieval.folders.follow(policy),
-        pipeline.planner.reasoners.share(store),
-        share_templates(prefix, policy, store),
-        ask_about_templates(prefix, policy, pipeline.services),
-        pipeline.planner.trim.counter.load_when_needed(policy, offline=settings.offline),
+        policy.follow_file,
+        pipeline.trials.ledger.run,
+        partial(send_notices, pipeline.trials.ledger, policy, webhooks),
+        partial(keep_expiring, *(kind(settings.data_dir) for kind in TEXT_STORES)),
+        partial(pipeline.dispatch.fleet.keep_connections_warm, policy),
+        partial(pipeline.retrieval.folders.follow, policy),
+        partial(pipeline.planner.reasoners.share, store),
+        partial(share_templates, prefix, policy, store),
+        partial(ask_about_templates, prefix, policy, pipeline.services),
+        partial(pipeline.planner.trim.counter.load_when_needed, policy, offline=settings.offline),
     ]
 
 

@@ -6,7 +6,7 @@ import logging
 import os
 from collections.abc import AsyncIterator
 
-from gateway.background import in_background
+from gateway.background import BackgroundLoop, in_background
 from gateway.proxy.pipeline import Pipeline
 from gateway.settings import Settings
 from gateway.telemetry.conditions import Conditions
@@ -26,7 +26,7 @@ async def telemetry(
     async with contextlib.AsyncExitStack() as stack:
         # Those that add to the record come before those that pass it on.
         pipeline.observers.append(Conditions(settings.workers), WhatIfNotes(), metrics)
-        loops = [metrics.keep_publishing()]
+        loops: list[BackgroundLoop] = [metrics.keep_publishing]
         if any(map(os.environ.get, _TRACE_ENDPOINTS)):
             try:
                 from gateway.telemetry.tracing import Tracing
@@ -40,6 +40,6 @@ async def telemetry(
         if settings.log_format == "json":
             pipeline.observers.append(requests := RequestLog())
             stack.push_async_callback(requests.flush)
-            loops.append(requests.keep_writing())
+            loops.append(requests.keep_writing)
         async with in_background(*loops):
             yield

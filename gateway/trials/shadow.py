@@ -1,20 +1,18 @@
 """Shadow traffic: once a client has its answer, ask the other tier too, and store the pair."""
 
 import asyncio
-import time
 from collections.abc import Callable
 from functools import partial
 
 from gateway.levers.plan import Plan
 from gateway.levers.route.other_tier import plan_other_tier, route_of
-from gateway.limits.spending import Spending
-from gateway.lru import LRU
 from gateway.observers import Observer
 from gateway.policy.routing import Shadow
 from gateway.proxy.exchange import Exchange
 from gateway.records.record import extra_call
 from gateway.settings import Settings
 from gateway.store.pairs import MAX_PAIR_SIZE, Pair, PairStore
+from gateway.store.rows import RowStore
 from gateway.trials.second_calls import SecondCalls, expected_tokens, side_of, used_tokens
 from gateway.upstream.dispatch import Dispatch
 from gateway.upstream.headers import headers_of_case
@@ -25,15 +23,18 @@ from gateway.wire.request import Request
 
 class Shadower(Observer):
     def __init__(
-        self, settings: Settings, dispatch: Dispatch, make_plan: Callable[..., Plan[Request]]
+        self,
+        settings: Settings,
+        dispatch: Dispatch,
+        make_plan: Callable[..., Plan[Request]],
+        spending: RowStore,
     ) -> None:
         """`make_plan` is a planner's of its own, so that the live one learns nothing from this."""
         self._calls = SecondCalls(dispatch, "Shadow traffic", most=2, most_per_team=2)
         self.close = self._calls.close
-        self._settings = settings
         self._store = PairStore(settings.data_dir)
         self._make_plan = make_plan
-        self._spending: LRU[str, Spending] = LRU(4096)  # by rule
+        self._spending = spending
 
     def wants_answer(self, exchange: Exchange) -> bool:
         return _sampled(exchange) is not None
@@ -66,17 +67,15 @@ class Shadower(Observer):
         if other is None:
             return None
         other.take_passages_of(served)
-        minute, rule = int(time.monotonic() // 60), record.rule or ""
-        spending = self._spending.get(rule) or Spending()
-        self._spending.put(rule, spending)
-        expected = expected_tokens(exchange, other)
-        if not spending.reserve(expected, options.tokens_per_hour / self._settings.workers, minute):
+        rule, expected = record.rule or "", expected_tokens(exchange, other)
+        account = f"shadow {served.team!a} {rule!a}"
+        if not await self._spending.spend(account, expected, options.tokens_per_hour):
             return None
         attempt = await self._calls.ask(other, exchange.forwarded, extra_call("shadow", record))
+        used = used_tokens(attempt, expected) if attempt else 0
+        await self._spending.spend(account, used - expected, None)
         if attempt is None:
-            spending.add(-expected, minute)
             return None
-        spending.add(used_tokens(attempt, expected) - expected, minute)
         sides = side_of(answered), side_of(attempt)
         tier = "small" if served.is_routed else "large"
         small, large = sides if tier == "small" else sides[::-1]

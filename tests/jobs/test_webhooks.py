@@ -9,9 +9,11 @@ import pytest
 from gateway.jobs.base import Job
 from gateway.jobs.webhook import Webhooks
 from gateway.policy.schema import Webhook
+from gateway.reports import notifier
 from gateway.upstream.services import Services
 from tests.support.backend import Reply
 from tests.support.gateway import eventually
+from tests.support.records import record, stored
 
 SECRET = "whsec_" + "c2VjcmV0" * 4
 HOOK = Webhook(url="http://receiver.test/hook", secret=SECRET)
@@ -67,6 +69,34 @@ def test_a_410_turns_off_that_teams_webhook_until_it_is_edited_or_an_hour_passes
     later = time.time() + 3601
     monkeypatch.setattr(time, "time", lambda: later)
     assert is_called(hook=moved)
+
+
+@pytest.mark.both_stores
+def test_a_410_for_an_alert_pauses_jobs_notices_too_on_every_replica(
+    serve, backend, store, monkeypatch
+):
+    sent = []
+
+    async def send(self, event, team, *rest, send=Webhooks.send):
+        due_at = await send(self, event, team, *rest)
+        sent.append(event.type)
+        return due_at
+
+    monkeypatch.setattr(Webhooks, "send", send)
+    monkeypatch.setattr(notifier, "INTERVAL_S", 0.05)
+    backend.routes["/hook"] = Reply({}, status=410)
+    stored(store, [record(outcome="error", status=503) for _ in range(10)])
+    webhook = f"webhook: {{url: '{backend.url}/hook', secret: {SECRET}}}"
+    teams = f"teams: {{a: {{keys: key-a, alerts: true, {webhook}}}}}"
+    first = serve(extra=teams)
+    eventually(lambda: sent, timeout=30)
+    first.chat(headers={"prefer": "respond-async"})
+    eventually(lambda: "job.completed" in sent, timeout=30)
+    first.stop()
+    sent.clear()
+    serve(extra=teams).chat(headers={"prefer": "respond-async"})
+    eventually(lambda: "job.completed" in sent, timeout=30)
+    assert [call.json["type"] for call in backend.calls("/hook")] == ["alert.firing"]
 
 
 def test_a_running_gateway_waits_as_long_as_it_was_asked_to(serve, new_backend):

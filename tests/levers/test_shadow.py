@@ -6,7 +6,6 @@ import pytest
 from gateway.cli.main import main
 from gateway.lab.evaluation.cases import read_cases
 from gateway.lab.training.outcomes import read_outcomes
-from gateway.limits.spending import Spending
 from gateway.policy.loader import load_policy
 from gateway.store import pairs, texts
 from gateway.store.pairs import PairStore
@@ -96,9 +95,27 @@ def test_the_budget_stops_shadow_calls(serve, backend):
     assert len(backend.model_calls) == 4 + 2
 
 
-def test_the_budget_comes_back_after_an_hour():
-    spending = Spending()
-    assert [spending.reserve(60, 100, minute) for minute in (0, 30, 61)] == [True, False, True]
+@pytest.mark.both_stores
+def test_the_budget_is_each_teams_own_and_is_shared_by_replicas(serve, backend):
+    """It has room for one call, and is the same however many workers there are."""
+    levers = f"match: {{team: '*'}}, {rule('tokens_per_hour: 120')}"
+    first, second = (serve(levers, settings={"workers": 2}) for _ in range(2))
+    first.chat(SIMPLE, max_tokens=100)
+    stored(first, 1)
+    second.chat(SIMPLE, max_tokens=100)
+    second.chat(SIMPLE, max_tokens=100, key="key-b")
+    assert [pair.team for pair in stored(first, 2)] == ["a", "b"]
+    assert len(backend.model_calls) == 3 + 2
+
+
+def test_a_shadow_answer_that_its_backend_aborted_is_no_pair(serve, backend, caplog):
+    half = Reply(stream=[events.delta(content="Half"), *events.ending("abort")])
+    whole = Reply(stream=events.chat_stream("Hi"))
+    backend.routes[CHAT] = lambda call: half if "big" in call.json["model"] else whole
+    gateway = serve(rule())
+    gateway.chat(SIMPLE)
+    eventually(lambda: "Shadow traffic is failing: answer_aborted" in caplog.text)
+    assert not (gateway.settings.data_dir / pairs.FILE_NAME).exists()
 
 
 def test_only_a_share_is_sampled(serve, backend):

@@ -1,5 +1,8 @@
 """Scheduled reports and alerts: each arrives once, whatever the replicas and restarts."""
 
+import asyncio
+import contextlib
+import time
 from datetime import datetime
 
 import pytest
@@ -8,10 +11,12 @@ from gateway.policy.notices import ScheduledReport
 from gateway.policy.problems import PolicyError
 from gateway.reports import notifier
 from gateway.reports.schedule import due_period
+from gateway.store.rows import SqliteRows
 from tests.support.backend import Reply
 from tests.support.gateway import eventually
 from tests.support.policies import parse, policy_text
 from tests.support.records import record, stored
+from tests.support.redis import start_redis
 
 SECRET = "secret: whsec_c2VjcmV0c2VjcmV0c2VjcmV0"
 
@@ -51,6 +56,56 @@ def test_an_alert_and_its_recovery_come_once_from_two_replicas(
     assert (firing["type"], resolved["type"]) == ("alert.firing", "alert.resolved")
     assert firing["data"] == {"team": "a", "alert": "error_rate", "value": 1, "limit": 0.5}
     assert backend.calls("/hook")[0].headers["webhook-signature"].startswith("v1,")
+
+
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+@pytest.mark.parametrize("body", [b"\xff{", b'{"broken": 5}', b'{"reported_at": 1e300}', 7])
+def test_unreadable_rows_hold_up_no_alert(notifying, backend, store, body, caplog):
+    async def damage():
+        async with contextlib.aclosing(SqliteRows(store["data_dir"], "notices")) as rows:
+            for team in ("gone", "a"):
+                await rows.replace(team, 0, body)
+
+    asyncio.run(damage())
+    stored(store, [record(outcome="error", status=503) for _ in range(10)])
+    gateway = notifying("alerts: true, report: true")
+    assert told(backend, 1)[0]["type"] == "alert.firing"
+    assert gateway.get("/readyz").json()["status"] == "ready"
+    assert caplog.text.count("team 'a' cannot be read") == 1
+
+
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+def test_a_file_of_notices_that_cannot_be_opened_is_shown(notifying, store):
+    (store["data_dir"] / "notices.sqlite3").mkdir(parents=True)
+    gateway = notifying("alerts: true")
+    assert "notices" in eventually(lambda: gateway.get("/readyz").json()["task_error"])
+
+
+@pytest.mark.parametrize("then", ["nothing", "the gateway restarts", "a newcomer writes first"])
+def test_an_alert_is_resolved_after_redis_has_lost_it(
+    notifying, backend, store, tmp_path, cleanup, monkeypatch, then
+):
+    monkeypatch.setattr(notifier, "_LONGEST_CHECK_INTERVAL_S", 0.3)
+    cleanup.callback((redis := start_redis(tmp_path)).stop)
+    store |= {"redis_url": redis.url, "redis_prefix": "lost"}
+    stored(store, [record(outcome="error", status=503) for _ in range(10)])
+    gateway = notifying("alerts: true")
+    told(backend, 1)
+    (bodies,) = redis.client.keys("*notices*bodies")
+    eventually(lambda: b'"outbox":[]' in redis.client.hget(bodies, "a"))
+    if then == "a newcomer writes first":
+        anew = redis.client.pipeline().flushall()
+        anew.hset(bodies, "a", f'{{"created_at": {time.time()}}}')
+        anew.zadd(bodies.replace(b"bodies", b"revisions"), {"a": time.time_ns() // 1000}).execute()
+    else:
+        redis.stop()
+        redis.start()
+    if then == "the gateway restarts":
+        eventually(lambda: redis.client.hget(bodies, "a"), timeout=30)
+        gateway.stop()
+        notifying("alerts: true")
+    stored(store, [record() for _ in range(30)])
+    assert [event["type"] for event in told(backend, 2)] == ["alert.firing", "alert.resolved"]
 
 
 @pytest.mark.parametrize(

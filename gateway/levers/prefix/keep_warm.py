@@ -11,21 +11,28 @@ import logging
 import random
 import time
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import msgspec
 
+from gateway.background import reporting_errors
 from gateway.errors import GatewayError
 from gateway.levers.plan import Plan
 from gateway.levers.prefix.expiry import Expiry, Returns
-from gateway.levers.prefix.refresh import can_repeat_history, head_of, smallest, stated_lifetime_s
+from gateway.levers.prefix.refresh import (
+    cache_of,
+    can_repeat_history,
+    head_of,
+    smallest,
+    stated_lifetime_s,
+    still_kept_warm,
+)
 from gateway.limits.limiter import Limiter
-from gateway.limits.spending import Spending
 from gateway.lru import LRU
 from gateway.observers import Observer
 from gateway.policy.addresses import Address
-from gateway.policy.compiled import Model
+from gateway.policy.compiled import Model, Policy
 from gateway.policy.levers import KeepWarm
 from gateway.policy.live import LivePolicy
 from gateway.proxy.exchange import Exchange
@@ -35,6 +42,8 @@ from gateway.records.timeline import now
 from gateway.settings import MB, Settings
 from gateway.store.base import EntryKind, StoreError
 from gateway.store.buffered import BufferedStore
+from gateway.store.rows import RowStore
+from gateway.upstream.attempt import Attempt
 from gateway.upstream.dispatch import Dispatch
 from gateway.upstream.failures import may_send_a_copy
 from gateway.upstream.headers import passed_on
@@ -56,10 +65,21 @@ _CACHE_NAMES = ("cache_salt", "prompt_cache_key")
 _TRACE_HEADERS = ("traceparent", "tracestate")
 
 
+class Clock:
+    """Unix time, and timers on it. Tests put their own in its place."""
+
+    def time(self) -> float:
+        return time.time()
+
+    def call_at(self, at: float, begin: Callable[[], asyncio.Task[None]]) -> asyncio.Handle:
+        return asyncio.get_running_loop().call_later(at - time.time(), begin)
+
+
 @dataclass(slots=True, eq=False)
 class _Prefix:
     key: int
     rule: str
+    asked: Model  # which a lever may have replaced with the plan's
     options: KeepWarm
     plan: Plan[Conversation]  # of the refresh
     headers: Mapping[str, str]
@@ -73,7 +93,8 @@ class _Prefix:
     told_at: float = 0
     refreshes: int = 0  # since it was last used
     refresh_tokens: int = 0
-    timer: asyncio.TimerHandle | None = None
+    is_superseded: bool = False  # its conversation has gone on at another worker
+    timer: asyncio.Handle | None = None
 
 
 @dataclass(slots=True)
@@ -82,12 +103,12 @@ class _Team:
     prefixes: OrderedDict[int, _Prefix] = field(default_factory=OrderedDict)
     size: int = 0
     seen: LRU[int, tuple[float, int]] = field(default_factory=lambda: LRU(4096))  # when, how often
-    expiries: LRU[Model, Expiry] = field(default_factory=lambda: LRU(64))
-    spending: LRU[str, Spending] = field(default_factory=lambda: LRU(256))  # by rule
+    expiries: LRU[int, Expiry] = field(default_factory=lambda: LRU(64))
     turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_MOST_AT_ONCE))
 
     def expiry_of(self, model: Model) -> Expiry:
-        self.expiries.put(model, expiry := self.expiries.get(model) or Expiry())
+        cache = cache_of(model)
+        self.expiries.put(cache, expiry := self.expiries.get(cache) or Expiry())
         return expiry
 
     def returns_of(self, prefix: _Prefix) -> Returns:
@@ -109,8 +130,11 @@ class CacheWarmer(Observer):
         dispatch: Dispatch,
         limiter: Limiter,
         store: BufferedStore,
+        spending: RowStore,
+        clock: Clock | None = None,
     ) -> None:
-        self._workers = settings.workers
+        self._clock = clock or Clock()
+        self._spending = spending
         self._is_shared = settings.redis_url is not None or settings.workers > 1
         self._policy = policy
         self._dispatch = dispatch
@@ -131,7 +155,7 @@ class CacheWarmer(Observer):
         if request.continues_stored_state or not may_send_a_copy(request):
             return
         team = self._team(plan)
-        sent_at = time.time() - (now() - (call.moments.sent or call.moments.started))
+        sent_at = self._clock.time() - (now() - (call.moments.sent or call.moments.started))
         place = [plan.model.name, str(call.replica), request.api, attempt.target.effort]
         seed = digest(encode([*place, *map(request.body.get, _CACHE_NAMES)]))
         head = head_of(plan)
@@ -146,6 +170,7 @@ class CacheWarmer(Observer):
             kept = _Prefix(
                 key,
                 record.rule or "",
+                plan.origin.model,
                 levers.keep_warm,
                 Plan(plan.policy, plan.team, plan.levers, plan.model, refresh),
                 {name: value for name, value in forwarded.items() if name not in _TRACE_HEADERS},
@@ -197,9 +222,10 @@ class CacheWarmer(Observer):
         await asyncio.gather(*tasks, return_exceptions=True)
 
     def _team(self, plan: Plan[Conversation]) -> _Team:
-        if plan.team not in self._teams:
-            self._teams[plan.team] = _Team(_ROOM // max(len(plan.policy.teams), _FEWEST_SHARES))
-        return self._teams[plan.team]
+        room = _ROOM // max(len(plan.policy.teams), _FEWEST_SHARES)
+        team = self._teams.get(plan.team) or self._teams.setdefault(plan.team, _Team(room))
+        team.room = room  # the teams change with the policy
+        return team
 
     def _keep(self, team: _Team, prefix: _Prefix, record: Record) -> None:
         if earlier := team.prefixes.get(prefix.key):
@@ -240,20 +266,19 @@ class CacheWarmer(Observer):
         return min(prefix.sent_at + interval_s, prefix.used_at + prefix.options.for_)
 
     def _set_timer(self, team: _Team, prefix: _Prefix, at: float) -> None:
-        def begin() -> None:
+        def begin() -> asyncio.Task[None]:
             self._running.add(task := asyncio.create_task(self._when_due(team, prefix)))
             task.add_done_callback(self._running.discard)
+            return task
 
         if team.prefixes.get(prefix.key) is prefix:
-            prefix.timer = asyncio.get_running_loop().call_later(at - time.time(), begin)
+            prefix.timer = self._clock.call_at(at, begin)
 
     async def _when_due(self, team: _Team, prefix: _Prefix) -> None:
+        due_at = None
         async with team.turns:
-            try:
+            with reporting_errors("Keeping a prefix warm"):
                 due_at = await self._refresh_if_needed(team, prefix)
-            except Exception as error:  # its message could quote the prompt
-                log.warning("A prefix could not be kept warm: %s", type(error).__name__)
-                due_at = None
         if due_at is not None:
             self._set_timer(team, prefix, due_at)
         elif team.prefixes.get(prefix.key) is prefix:
@@ -264,15 +289,16 @@ class CacheWarmer(Observer):
     async def _refresh_if_needed(self, team: _Team, prefix: _Prefix) -> float | None:
         """Return when to look again, or None to forget the prefix."""
         await self._hear_from_others(team, prefix)
-        expiry, moment = team.expiry_of(prefix.plan.model), time.time()
+        if prefix.is_superseded or not _follow_policy(prefix, self._policy.current):
+            return None
+        expiry, moment = team.expiry_of(prefix.plan.model), self._clock.time()
         lifetime_s, interval_s = (
             expiry.lifetime_s(prefix.stated_s),
             expiry.interval_s(prefix.stated_s),
         )
         ends_at, expires_at = prefix.used_at + prefix.options.for_, prefix.sent_at + lifetime_s
-        # A new policy may have taken away the team, the rule or the backend's key.
-        is_allowed = prefix.plan.policy is self._policy.current and moment >= expiry.paused_until
-        if not is_allowed or moment >= ends_at or team.prefixes.get(prefix.key) is not prefix:
+        is_paused = moment < expiry.paused_until
+        if is_paused or moment >= ends_at or team.prefixes.get(prefix.key) is not prefix:
             return None
         if expires_at >= ends_at:
             return ends_at
@@ -286,39 +312,47 @@ class CacheWarmer(Observer):
         if not (prefix.refreshes or team.returns_of(prefix).is_worth_another()):
             return None
         if not await self._refresh(team, prefix):
-            return time.time() + max(lifetime_s - interval_s, interval_s / 10) / _RETRIES
+            return self._clock.time() + max(lifetime_s - interval_s, interval_s / 10) / _RETRIES
         return self._due_at(team, prefix)
 
     async def _refresh(self, team: _Team, prefix: _Prefix) -> bool:
         """False if it could not be sent just now."""
-        plan, minute = prefix.plan, int(time.monotonic() // 60)
-        team.spending.put(prefix.rule, spending := team.spending.get(prefix.rule) or Spending())
+        plan = prefix.plan
+        account = f"keep_warm {plan.team!a} {prefix.rule!a}"
         expected = prefix.tokens + (plan.request.output_limit() or 0)
-        if not spending.reserve(expected, prefix.options.tokens_per_hour / self._workers, minute):
-            return False
-        record, attempt, sent_at = _record_for(prefix), None, time.time()
         try:
-            if await self._is_within_limits(plan, expected):
-                attempt = await self._dispatch.in_background(
-                    plan, prefix.headers, _TIMEOUT_S, replica=prefix.replica
+            if not await self._spending.spend(account, expected, prefix.options.tokens_per_hour):
+                return False
+        except StoreError:  # what cannot be counted is not spent
+            return False
+        record = _record_for(prefix, sent_at := self._clock.time())
+        attempt = await self._send(prefix, expected, record)
+        used = expected if record.error else 0
+        if attempt:
+            attempt.note_outcome(record)
+            if not record.input_tokens:
+                record.input_tokens, record.estimated = prefix.tokens, ["tokens"]
+            used = record.input_tokens + (record.output_tokens or 0)
+            prefix.refreshes += 1
+            prefix.refresh_tokens += used
+        if attempt or record.error:
+            record.outcome = "ok" if attempt else "error"
+            self._store.add_record(record)
+            self._judge(team, prefix, record, sent_at)
+        with contextlib.suppress(StoreError):
+            await self._spending.spend(account, used - expected, None)
+        return attempt is not None
+
+    async def _send(self, prefix: _Prefix, tokens: int, record: Record) -> Attempt | None:
+        """None if it was held back, or if it failed, which `record` then says."""
+        try:
+            if await self._is_within_limits(prefix.plan, tokens):
+                return await self._dispatch.in_background(
+                    prefix.plan, prefix.headers, _TIMEOUT_S, replica=prefix.replica
                 )
         except (GatewayError, TimeoutError) as error:
             record.error = error.code if isinstance(error, GatewayError) else "timeout"
-        if attempt is None and record.error is None:
-            spending.add(-expected, minute)
-            return False
-        record.outcome = "ok" if attempt else "error"
-        if attempt:
-            usage = attempt.reply.usage
-            record.input_tokens, record.cached_tokens = usage.input or prefix.tokens, usage.cached
-            record.output_tokens = usage.output
-            used = record.input_tokens + (usage.output or 0)
-            spending.add(used - expected, minute)
-            prefix.refreshes += 1
-            prefix.refresh_tokens += used
-        self._store.add_record(record)
-        self._judge(team, prefix, record, sent_at)
-        return attempt is not None
+        return None
 
     def _judge(self, team: _Team, prefix: _Prefix, record: Record, sent_at: float) -> None:
         expiry = team.expiry_of(prefix.plan.model)
@@ -358,17 +392,32 @@ class CacheWarmer(Observer):
             used_at, sent_at = msgspec.msgpack.decode(entry, type=tuple[float, float])
             prefix.sent_at = max(prefix.sent_at, sent_at)
             if used_at > prefix.used_at and prefix.head_key is not None:
-                prefix.options = prefix.options.model_copy(update={"for_": 0})  # it has gone on
+                prefix.is_superseded = True
             if used_at > prefix.used_at:
-                self._settle(team, prefix, used_at, record := _record_for(prefix))
+                self._settle(
+                    team, prefix, used_at, record := _record_for(prefix, self._clock.time())
+                )
                 prefix.used_at = used_at
                 if record.refreshes_used:
                     self._store.add_record(record)
 
 
-def _record_for(prefix: _Prefix) -> Record:
+def _follow_policy(prefix: _Prefix, policy: Policy) -> bool:
+    """Bring a prefix under the policy in force. False if that no longer keeps it warm."""
     plan = prefix.plan
-    record = new_record(time.time(), REFRESH_ROUTE, plan.policy.hash)
+    if plan.policy is policy:
+        return True
+    found = still_kept_warm(plan, prefix.rule, prefix.asked, policy)
+    if found is None or prefix.replica not in found.model.backend.replicas:
+        return False
+    prefix.rule, prefix.asked, prefix.options = found.rule, found.asked, found.options
+    prefix.plan = Plan(policy, plan.team, plan.levers, found.model, plan.request)
+    return True
+
+
+def _record_for(prefix: _Prefix, at: float) -> Record:
+    plan = prefix.plan
+    record = new_record(at, REFRESH_ROUTE, plan.policy.hash)
     record.team, record.rule, record.model = plan.team, prefix.rule, plan.model.name or None
     record.backend, record.replica = plan.model.backend.name, str(prefix.replica)
     record.price, record.spent_on = plan.model.price, "keep_warm"

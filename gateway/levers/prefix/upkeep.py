@@ -7,6 +7,7 @@ from itertools import islice
 
 import msgspec
 
+from gateway.background import reporting_errors
 from gateway.levers.prefix.lever import PrefixLever
 from gateway.levers.prefix.splitter import Splitter
 from gateway.levers.prefix.templates import Snapshot
@@ -38,7 +39,9 @@ async def share_templates(lever: PrefixLever, live: LivePolicy, store: BufferedS
             keys, following = await store.keys_added(TEMPLATES, cursor)
             latest = {key.rpartition(":")[0]: key for key in keys if not key.startswith(own)}
             for key in latest.values():
-                _adopt(lever.splitter, live.current, await store.get(TEMPLATES, key))
+                entry = await store.get(TEMPLATES, key)
+                with reporting_errors("Reading a shared prompt template"):
+                    _adopt(lever.splitter, live.current, entry)
             cursor = following
         await asyncio.sleep(_SHARE_INTERVAL_S)
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
+from gateway.background import keep_running, reporting_errors
 from gateway.fairness import SEARCHING
 from gateway.levers.retrieval.passage import Passage, fused
 from gateway.levers.retrieval.remote import RemoteSearch
@@ -57,14 +58,15 @@ class Folder:
     async def _follow(self) -> None:
         try:
             while True:
-                started = time.monotonic()
-                changed = await asyncio.to_thread(self._text.refresh)
-                self.is_indexed.set()
+                started, changed = time.monotonic(), False
+                with reporting_errors("Indexing a folder"):
+                    changed = await asyncio.to_thread(self._text.refresh)
+                    self.is_indexed.set()
                 if changed and self._vectors:
                     self._vectors.forget()
                     if self._embedding:
                         self._embedding.cancel()
-                    self._embedding = asyncio.create_task(self._embed_all())
+                    self._embedding = asyncio.create_task(keep_running(self._embed_all))
                 # A large tree is looked at less often, so that looking stays a small cost.
                 await asyncio.sleep(
                     max(_POLL_INTERVAL_S, 0 if changed else 20 * (time.monotonic() - started))
@@ -126,6 +128,7 @@ class Folders:
         finally:
             for folder in self._folders.values():
                 folder.follower.cancel()
+            self._folders.clear()  # so that they are indexed anew if this runs again
 
 
 def _key(source: SourceSpec, policy: Policy) -> object:
