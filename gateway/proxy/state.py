@@ -43,7 +43,7 @@ async def shared_state(settings: Settings, memory: WorkerMemory | None) -> Async
 
             jobs, limiter = RedisJobs(redis), RedisLimits(redis, settings.workers)
             trials, notices = RedisRows(redis, "trials"), RedisRows(redis, "notices")
-            await stack.enter_async_context(in_background(limiter.keep_leases()))
+            await stack.enter_async_context(in_background(limiter.keep_leases))
         else:
             jobs = SqliteJobs(settings)
             stack.push_async_callback(jobs.close)
@@ -51,7 +51,7 @@ async def shared_state(settings: Settings, memory: WorkerMemory | None) -> Async
             stack.push_async_callback((notices := SqliteRows(settings.data_dir, "notices")).aclose)
             limiter = WorkerLimits(memory) if memory else LocalLimits(now, settings.workers)
         store, shared_cache = BufferedStore(opened, settings), SharedCache(opened, settings)
-        await stack.enter_async_context(in_background(store.run()))
+        await stack.enter_async_context(in_background(*store.loops))
         stack.push_async_callback(store.flush_at_shutdown)
         stack.push_async_callback(shared_cache.close)
         yield State(store, shared_cache, limiter, jobs, trials, notices)

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from itertools import islice
 from typing import Final, TypeVar
 
+from gateway.background import BackgroundLoop
 from gateway.fairness import NO_TEAM, Room, Turns, current_team
 from gateway.records.record import Record, decode_record, encode_record
 from gateway.settings import MB, Settings
@@ -35,7 +36,7 @@ _LAST_CHANCE_S: Final = 5
 class BufferedStore:
     """The store as a worker uses it. Writes wait in a bounded buffer, and reads look there first.
 
-    `run` flushes the buffer, prunes and makes rollups for as long as the worker lives. Whoever
+    `loops` flush the buffer, prune and make rollups for as long as the worker lives. Whoever
     opened the store closes it, after `flush_at_shutdown`.
     """
 
@@ -117,8 +118,9 @@ class BufferedStore:
                 raise StoreError(self._store.outage)
             return await call_in_subprocess(work)
 
-    async def run(self) -> None:
-        await asyncio.gather(self._keep_writing(), self._keep_pruning(), self._keep_rolling_up())
+    @property
+    def loops(self) -> list[BackgroundLoop]:
+        return [self._keep_writing, self._keep_pruning, self._keep_rolling_up]
 
     async def flush(self) -> None:
         """Write what is pending. What cannot be written stays pending."""

@@ -36,7 +36,7 @@ async def open_store(settings: Settings) -> AsyncIterator[tuple[Store, "RedisCon
 
     async with contextlib.aclosing(RedisConnection(address, settings.redis_timeout)) as connection:
         await connection.open()
-        async with in_background(connection.keep_connected()):
+        async with in_background(connection.keep_connected):
             yield RedisStore(connection), connection
 
 
