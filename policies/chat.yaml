@@ -37,6 +37,6 @@ rules: # the first match wins
 
   - name: marketing-trial
     match: {team: marketing}
-    mode: observe # see what would change before it does; the defaults' caps are off too
+    mode: observe # see what would change before it does; the defaults stay in force
     max_tokens: 600
     route: {simple: small}

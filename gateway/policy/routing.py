@@ -46,7 +46,7 @@ class Shadow(Section):
     share: Share = 0.01
     """How many of the rule's requests the other tier answers too."""
     tokens_per_hour: Count = 100_000
-    """What the rule's shadow calls may use, input and output together."""
+    """What one team's shadow calls may use under the rule, input and output together."""
     retention: Duration = 7 * 86400.0
     """How long a pair's text is kept."""
 

@@ -7,7 +7,6 @@ from gateway.errors import GatewayError
 from gateway.levers.catalog import EDITS, switched_off
 from gateway.levers.plan import Origin, Plan
 from gateway.levers.prefix.markers import SALT
-from gateway.native import give_way
 from gateway.policy.compiled import Model
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.planner import Planner
@@ -48,12 +47,9 @@ class Fallbacks:
         return await self._exchange.compute(partial(self._way_back, refused.plan, refusal))
 
     def placed(self, plan: Plan[Generation]) -> PlannedTarget:
-        target = self._dispatch.placed(plan)
         if self._exchange.is_large:
-            target.is_huge = self._exchange.is_huge
-            give_way()
-            target.measure()  # here in its thread, and not later on the loop
-        return target
+            return self._dispatch.placed_aside(plan, is_huge=self._exchange.is_huge)
+        return self._dispatch.placed(plan)
 
     def _next_model(self) -> PlannedTarget | None:
         first, models = self._first, self._models()

@@ -8,6 +8,7 @@ import contextlib
 import logging
 import time
 
+from gateway.background import reporting_errors
 from gateway.jobs.webhook import Event, Webhooks
 from gateway.policy.live import LivePolicy
 from gateway.store.base import StoreError
@@ -44,7 +45,7 @@ async def send_notices(ledger: Ledger, policy: LivePolicy, webhooks: Webhooks) -
 
 
 async def _send(ledger: Ledger, run: Run, policy: LivePolicy, webhooks: Webhooks) -> None:
-    with contextlib.suppress(StoreError):
+    with reporting_errors("Sending a trial's notice"), contextlib.suppress(StoreError):
         notice = await ledger.change_run(run, _lease)
         if notice is None:
             return

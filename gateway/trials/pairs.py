@@ -160,8 +160,8 @@ class Pairs:
     ) -> Attempt | None:
         """A failure is no loss: a client's request would have gone on to another model."""
         try:
-            attempt = await self._calls.ask(
-                other, exchange.forwarded, extra_call("trial", exchange.record)
+            attempt = await self._calls.repeat(
+                exchange, other, extra_call("trial", exchange.record)
             )
         except (GatewayError, TimeoutError):
             bill.tokens += expected

@@ -16,6 +16,7 @@ from gateway.store.pairs import Side
 from gateway.upstream.attempt import Attempt
 from gateway.upstream.dispatch import Dispatch
 from gateway.upstream.headers import passed_on
+from gateway.upstream.target import PlannedTarget
 from gateway.wire.answers import answer_in
 from gateway.wire.conversation import Conversation
 from gateway.wire.jsoncodec import encode
@@ -55,10 +56,22 @@ class SecondCalls:
         forwarded: Mapping[str, str],
         bill: Record,
         timeout_s: float = _TIMEOUT_S,
+        placed: PlannedTarget | None = None,
     ) -> Attempt | None:
         """None where Dispatch allows no repeat or has no slot to spare."""
         headers = passed_on(forwarded, plan.headers, plan.model)
-        return await self._dispatch.in_background(plan, headers, timeout_s, bill=bill)
+        return await self._dispatch.in_background(
+            plan, headers, timeout_s, bill=bill, placed=placed
+        )
+
+    async def repeat(
+        self, exchange: Exchange, plan: Plan[Generation], bill: Record
+    ) -> Attempt | None:
+        """`ask`, for another plan of the client's own request, which may be large."""
+        placing = partial(self._dispatch.placed_aside, plan, is_huge=exchange.is_huge)
+        return await self.ask(
+            plan, exchange.forwarded, bill, placed=await exchange.compute(placing)
+        )
 
     async def close(self) -> None:
         for task in (tasks := list(self._running)):

@@ -57,7 +57,7 @@ class Shadower(Observer):
     async def _pair(self, exchange: Exchange, options: Shadow) -> Pair | None:
         record, answered = exchange.record, exchange.attempt
         served = answered and answered.target.plan.as_conversation()
-        if not (answered and served):
+        if exchange.is_large or not (answered and served):
             return None
         request = served.origin.request
         body = encode(request.body)

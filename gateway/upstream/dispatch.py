@@ -9,6 +9,7 @@ from gateway.errors import NO_RETRY, GatewayError
 from gateway.http.pool import CONNECT_TIMEOUT_S
 from gateway.http.upload import Upload
 from gateway.levers.plan import Plan
+from gateway.native import give_way
 from gateway.policy.addresses import Address
 from gateway.policy.compiled import Backend, Model
 from gateway.records.record import Record
@@ -77,6 +78,14 @@ class Dispatch:
             target.keys = affinity.keys(plan.request, plan.team, plan.moved_text, count)
         return target
 
+    def placed_aside(self, plan: Plan[Generation], *, is_huge: bool) -> PlannedTarget:
+        """`placed`, for a large request. Call it in a thread, since it reads the whole prompt."""
+        target = self.placed(plan)
+        target.is_huge = is_huge
+        give_way()
+        target.measure()
+        return target
+
     def replica_for(self, plan: Plan[Generation]) -> Address:
         """Where this request would go now."""
         target = self.placed(plan)
@@ -128,6 +137,7 @@ class Dispatch:
         until_answer: bool = False,
         is_asked_for: bool = False,
         bill: Record | None = None,
+        placed: PlannedTarget | None = None,
     ) -> Attempt | None:
         """Make one call that no client waits for: a shadow, a sample, or the warming of a cache.
 
@@ -136,7 +146,7 @@ class Dispatch:
         ends at its first visible token. A probe that `is_asked_for` by an operator is always made.
         If the model begins to answer, the record `bill` gets its tokens and is stored.
         """
-        target = self.target(plan) if replica else self.placed(plan)
+        target = placed or (self.target(plan) if replica else self.placed(plan))
         replica = replica or self.fleet.replicas.choose(plan.model, target.keys)
         if replica is None or not (is_asked_for or may_send_a_copy(plan.request)):
             return None

@@ -4,7 +4,16 @@ from statistics import median
 
 import pytest
 
-from benchmarks.trial_verdicts import AT_MARGIN, HARMFUL, HARMLESS, trial, watch
+from benchmarks.trial_verdicts import (
+    AT_MARGIN,
+    HARMFUL,
+    HARMLESS,
+    health_check,
+    retry_loop,
+    trial,
+    trial_on,
+    watch,
+)
 from gateway.trials import statistics
 from gateway.trials.statistics import Scores
 
@@ -46,3 +55,16 @@ def test_the_pairs_still_needed_bring_the_verdict():
     assert statistics.verdict(scores.times(1 + needed / 120), 0.05) == "running"
     assert statistics.pairs_needed(Scores(0, 95, 5), 0.05) is None
     assert statistics.pairs_needed(Scores(), 0.05) is None
+
+
+@pytest.mark.parametrize(
+    ("traffic", "lever", "right"),
+    [(health_check, HARMFUL, "stopped"), (retry_loop, HARMLESS, "passed")],
+)
+def test_one_repeated_request_does_not_turn_the_verdict(traffic, lever, right):
+    def verdicts(by_conversation):
+        pairs = (traffic(lever, random.Random(seed)) for seed in range(5))
+        return {trial_on(each, 5000, by_conversation=by_conversation)[0] for each in pairs}
+
+    assert verdicts(by_conversation=True) == {right}
+    assert right not in verdicts(by_conversation=False)
