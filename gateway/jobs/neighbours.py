@@ -11,6 +11,8 @@ from typing import IO, NamedTuple
 
 import msgspec
 
+from gateway.store.sqlite.file import create_private
+
 if sys.platform != "win32":
     import fcntl
 
@@ -67,15 +69,14 @@ class Neighbours:
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with (self._folder / "gateways.lock").open("ab") as lock:
+        with create_private(self._folder / "gateways.lock").open("ab") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
     def _hold_own_file(self) -> None:
         if self._lock is None or not self._own.exists():
             self.close()
-            self._lock = self._own.open("ab")
+            self._lock = create_private(self._own).open("ab")
             fcntl.flock(self._lock, fcntl.LOCK_SH)
 
 

@@ -12,7 +12,7 @@ from gateway.jobs.neighbours import Identity, Neighbours
 from gateway.settings import Settings
 from gateway.store.base import StoreError
 from gateway.store.damage import Damage
-from gateway.store.sqlite.file import migrate
+from gateway.store.sqlite.file import open_database
 from gateway.store.sqlite.thread import SqliteThread
 
 log = logging.getLogger(__name__)
@@ -175,16 +175,7 @@ class SqliteJobs:
 
 
 def _connect(path: Path) -> sqlite3.Connection:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    path.touch(mode=0o600)
-    db = sqlite3.connect(path, timeout=5, isolation_level=None)  # each statement commits
-    try:
-        db.row_factory = sqlite3.Row
-        migrate(db, path, _MIGRATIONS)
-        db.executescript(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;"
-        )
-    except BaseException:
-        db.close()
-        raise
+    db = open_database(path, _MIGRATIONS, "synchronous = FULL", "secure_delete = ON")
+    db.isolation_level = None  # each statement commits
+    db.row_factory = sqlite3.Row
     return db

@@ -15,6 +15,7 @@ from gateway.store.buffered import BufferedStore
 from gateway.store.choice import open_store
 from gateway.store.rows import RowStore, SqliteRows
 from gateway.store.shared_cache import SharedCache
+from gateway.store.sqlite.file import restrict_stored_files
 from gateway.workers import WorkerMemory
 
 
@@ -34,6 +35,7 @@ async def shared_state(settings: Settings, memory: WorkerMemory | None) -> Async
     limiter: Limiter
     trials: RowStore
     notices: RowStore
+    restrict_stored_files(settings.data_dir)
     async with contextlib.AsyncExitStack() as stack:  # which undoes these last first
         opened, redis = await stack.enter_async_context(open_store(settings))
         if redis:

@@ -16,6 +16,7 @@ import msgspec
 
 from gateway.settings import MB
 from gateway.store.base import StoreError
+from gateway.store.sqlite.file import open_database, translating_errors
 from gateway.wire.jsoncodec import Json, decode, encode
 
 log = logging.getLogger(__name__)
@@ -23,13 +24,11 @@ log = logging.getLogger(__name__)
 SWEEP_INTERVAL_S = 60.0
 MAX_ROWS = 20_000  # in each file
 
-_VERSION = 1
 # The table has the name of its first use, so that the files of every release open alike.
 _SCHEMA = (
     "CREATE TABLE IF NOT EXISTS pairs (seq INTEGER PRIMARY KEY AUTOINCREMENT, at REAL NOT NULL,"
     " expires_at REAL NOT NULL, team TEXT NOT NULL, body BLOB NOT NULL)",
     "CREATE INDEX IF NOT EXISTS pairs_by_expiry ON pairs (expires_at)",
-    f"PRAGMA user_version = {_VERSION}",
 )
 _SIZES_INDEX = "CREATE INDEX IF NOT EXISTS sizes_by_team ON pairs (team, length(body))"
 _HELD = "SELECT team, count(*), total(length(body)) FROM pairs GROUP BY team"
@@ -110,20 +109,11 @@ class TextStore(Generic[Row]):
 
     @contextlib.contextmanager
     def _connected(self) -> Iterator[sqlite3.Connection]:
-        try:
-            if not self.path.exists():
-                self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                self.path.touch(mode=0o600)
-            with contextlib.closing(sqlite3.connect(self.path, timeout=5)) as db, db:
-                db.execute("PRAGMA secure_delete = ON")  # expired text leaves the file too
-                (version,) = db.execute("PRAGMA user_version").fetchone()
-                if version > _VERSION:
-                    raise StoreError(f"{self.path} was written by a newer gateway")
-                for statement in _SCHEMA if version < _VERSION else ():
-                    db.execute(statement)
+        with translating_errors(self.path):
+            # Expired text leaves the disk too, so it is overwritten and there is no WAL.
+            db = open_database(self.path, (_SCHEMA,), "secure_delete = ON", wal=False)
+            with contextlib.closing(db), db:
                 yield db
-        except (sqlite3.Error, OSError) as error:
-            raise StoreError(f"{self.path}: {error}") from error
 
 
 async def keep_expiring(*stores: TextStore[Any]) -> None:

@@ -50,6 +50,7 @@ def registries(memory: WorkerMemory | None) -> tuple[CollectorRegistry, Collecto
     if memory is None or _FOLDER not in os.environ:
         values.ValueClass = values.MutexValue
         return own, own
+    os.umask(0o077)  # the library makes its files as they are needed, and takes no mode
     # Named by memory and not by process, so that a dead worker's successor takes over its files.
     values.ValueClass = values.MultiProcessValue(lambda: memory.number)  # type: ignore[no-untyped-call]
     multiprocess.MultiProcessCollector(everyones := CollectorRegistry())  # type: ignore[no-untyped-call]

@@ -1,14 +1,25 @@
-"""Opening the SQLite file, and its format."""
+"""Opening the SQLite files, keeping the data folder private, and the main file's format."""
 
 import contextlib
+import logging
 import sqlite3
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
 from gateway.store.base import StoreError
 from gateway.store.sampling import MAX_RARITY
 
+log = logging.getLogger(__name__)
+
 Steps = tuple[tuple[str, ...], ...]
+
+# By name, because the folder may also hold files that are not the gateway's.
+_DATABASES = "gateway jobs trials notices stops shadow captured lost-pairs".split()
+_OTHER_FILES = ("*.gateway", "gateways.lock", "evals/*.jsonl")
+_SQLITE_SUFFIXES = ("", "-wal", "-shm", "-journal")
+
+_creating = threading.Lock()
 
 # `PRAGMA user_version` counts the steps applied. A released step never changes; add another.
 MIGRATIONS: Steps = (
@@ -63,32 +74,81 @@ MIGRATIONS: Steps = (
 
 
 def connect(path: Path) -> sqlite3.Connection:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    """To the file of records and entries."""
+    return open_database(
+        path,
+        MIGRATIONS,
+        "synchronous = NORMAL",
+        "secure_delete = FAST",  # an entry may be a cached answer
+        "journal_size_limit = 67108864",
+    )
+
+
+def open_database(path: Path, steps: Steps, *pragmas: str, wal: bool = True) -> sqlite3.Connection:
+    """Open any of the gateway's SQLite files, in today's format and private to its user.
+
+    With `wal`, a reader never blocks a writer, but what is deleted stays in the log for a while.
+    """
+    create_private(path)  # SQLite gives the file's mode to the WAL and the others that it makes
+    for suffix in _SQLITE_SUFFIXES:
+        _restrict(Path(f"{path}{suffix}"))
     db = sqlite3.connect(path, timeout=5)
     try:
-        migrate(db, path)
-        db.execute("PRAGMA synchronous = NORMAL")
-        db.execute("PRAGMA secure_delete = FAST")  # an entry may be a cached answer
-        db.execute("PRAGMA journal_size_limit = 67108864")
+        migrate(db, path, steps, wal=wal)
+        for pragma in pragmas:
+            db.execute(f"PRAGMA {pragma}")
     except BaseException:
         db.close()
         raise
     return db
 
 
-def migrate(db: sqlite3.Connection, path: Path, steps: Steps = MIGRATIONS) -> None:
+def migrate(
+    db: sqlite3.Connection, path: Path, steps: Steps = MIGRATIONS, *, wal: bool = True
+) -> None:
     (version,) = db.execute("PRAGMA user_version").fetchone()
     if version > len(steps):
         raise StoreError(f"{path} was written by a newer gateway (format {version})")
     if version == len(steps):
         return
-    db.execute("PRAGMA journal_mode = WAL")  # a report never blocks a writer
+    if wal:
+        db.execute("PRAGMA journal_mode = WAL")
     with db:
         db.execute("BEGIN IMMEDIATE")  # another worker may be starting too
         (version,) = db.execute("PRAGMA user_version").fetchone()
         for statement in (statement for step in steps[version:] for statement in step):
             db.execute(statement)
         db.execute(f"PRAGMA user_version = {len(steps)}")
+
+
+def create_private(path: Path) -> Path:
+    """Make an empty file that only this user can read, unless the file exists."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # Closing any descriptor of a file drops all of the process's SQLite locks on it. So one that
+    # exists is not opened, and no other thread gets to a new one before it is closed.
+    with _creating, contextlib.suppress(FileExistsError):
+        path.touch(mode=0o600, exist_ok=False)
+    return path
+
+
+def restrict_stored_files(data_dir: Path) -> None:
+    """For files from an earlier release or a backup, which this gateway may never open."""
+    databases = (f"{name}.sqlite3{suffix}" for name in _DATABASES for suffix in _SQLITE_SUFFIXES)
+    for pattern in (*databases, *_OTHER_FILES):
+        with contextlib.suppress(OSError):  # whatever uses the folder says that it cannot
+            for path in data_dir.glob(pattern):
+                if not _restrict(path):
+                    log.warning("Other users can read %s, and its mode cannot be changed.", path)
+
+
+def _restrict(path: Path) -> bool:
+    """False if others can still read it, as when it is another user's."""
+    try:
+        if (mode := path.stat().st_mode) & 0o077:
+            path.chmod(mode & 0o600)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return True
 
 
 @contextlib.contextmanager
