@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import itertools
 import os
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from importlib.resources import files
 from typing import Any
@@ -26,6 +26,7 @@ _RENEW_INTERVAL_S = 1
 # A client's next request can overtake the news that its last one has ended.
 _SECOND_LOOK_S = 0.02
 _MOST_UNSETTLED = 10_000
+_SETTLED_AT_ONCE = 500
 _WORKERS = ""  # in place of a team's name: the workers hold leases as requests do
 _SCRIPT = "\n".join(
     line.strip()
@@ -137,8 +138,7 @@ class RedisLimits:
             self._all_counted_at = now() + LEASE_S
         if counted > self._all_workers or now() > self._all_counted_at:
             self._all_workers = max(self._own_workers, counted)
-        for _ in range(len(self._unsettled)):
-            self._release(*self._unsettled.popleft())
+        await self._settle_missed()
         await asyncio.gather(
             *(
                 self._call(allowance, "renew", int(restore), *allowance.leases)
@@ -146,6 +146,25 @@ class RedisLimits:
                 if allowance.leases
             )
         )
+
+    async def _settle_missed(self) -> None:
+        """End the leases of requests that finished while Redis was away, in a few short calls.
+
+        A call for each would time out, which would begin the next outage with all of them left.
+        """
+        while self._unsettled:
+            count = min(len(self._unsettled), _SETTLED_AT_ONCE)
+            missed = [self._unsettled.popleft() for _ in range(count)]
+            by_key = defaultdict(list)
+            for allowance, lease in missed:
+                by_key[allowance.keys[1]].append(lease)
+            try:
+                await asyncio.gather(
+                    *(self._connection.ask("ZREM", key, *leases) for key, leases in by_key.items())
+                )
+            except StoreError:
+                self._unsettled.extend(missed)
+                raise
 
     def _call(self, allowance: _Allowance, operation: str, *values: Any) -> "asyncio.Future[Any]":
         return self._connection.ask(

@@ -1,6 +1,7 @@
 """Timing a request's calls to models as its user felt them: one wait, however many attempts."""
 
 from gateway.records.generation import Moments, time_call, time_decoding, time_hidden_reasoning
+from gateway.records.record import drop_impossible_values
 from gateway.records.timeline import Timeline, now
 from gateway.upstream.attempt import Attempt
 
@@ -32,6 +33,7 @@ class CallTimer:
     def time_whole(self, attempt: Attempt, *, has_output: bool) -> None:
         timeline, record = self._timeline, self._timeline.record
         attempt.note_outcome(record)
+        drop_impossible_values(record)
         timeline.own_s += attempt.own_s
         attempt.own_s = 0.0
         moments = self._moments(attempt, ended := attempt.call.moments.ended or now())

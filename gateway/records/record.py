@@ -1,12 +1,21 @@
 """What is kept of one request. It holds no prompt or answer text."""
 
+import contextlib
+import json
 import random
+import re
 import time
 from typing import Literal
 
 import msgspec
 
 RECORD_VERSION = 1
+# The route and the policy of what stands in for a stored record that cannot be read.
+UNREADABLE = "/gateway/unreadable"
+
+_LONGEST_STAGE_MS = 86_400_000
+_ARRIVAL = re.compile(rb'"at": ?(\d{1,10}(?:\.\d+)?)[,}]')
+_TEAM = re.compile(rb'"team": ?("(?:[^"\\]|\\.)*")')
 
 _chance = random.Random()  # an id opens nothing without its team's key, so it need not be secret
 
@@ -118,5 +127,57 @@ def extra_call(lever: str, cause: Record) -> Record:
     return record
 
 
-encode_record = msgspec.json.Encoder().encode
+def drop_impossible_values(record: Record) -> None:
+    """A backend's own timings and its finish reason arrive as it wrote them, and may be anything.
+
+    Its token counts are checked in `wire/usage.py`, and its error codes in `wire/envelopes.py`.
+    """
+    if reported := record.backend_ms:
+        record.backend_ms = {s: ms for s, ms in reported.items() if 0 <= ms <= _LONGEST_STAGE_MS}
+    if record.finish_reason and not record.finish_reason.isprintable():
+        record.finish_reason = None
+
+
+def encode_record(record: Record) -> bytes:
+    drop_impossible_values(record)
+    try:
+        return _encode(record)
+    except UnicodeEncodeError:  # half of a surrogate pair, which JSON can carry and UTF-8 cannot
+        text = json.dumps(msgspec.to_builtins(record), ensure_ascii=False, separators=(",", ":"))
+        return text.encode(errors="replace")
+
+
+def read_record(request_id: str, body: bytes) -> Record:
+    """A stored record. One that cannot be read gives a stand-in, which reports count as that."""
+    try:
+        record = decode_record(body)
+        if record.id == request_id and 0 <= record.at < 1e10:
+            if record.backend_ms:
+                drop_impossible_values(record)
+            return record
+    except (ValueError, RecursionError):
+        pass
+    return _stand_in(request_id, body)
+
+
+def is_readable(record: Record) -> bool:
+    return record.policy != UNREADABLE
+
+
+def _stand_in(request_id: str, body: bytes) -> Record:
+    """It has the time and the team of the original, as far as those can be made out."""
+    if found := _ARRIVAL.search(body):
+        at = float(found[1])
+    elif re.fullmatch("req_[0-9a-f]{27}", request_id):
+        at = min(time.time(), (int(request_id[4:], 16) >> 64) / 1000)
+    else:
+        at = time.time()
+    record = Record(RECORD_VERSION, request_id, at, UNREADABLE, UNREADABLE)
+    if found := _TEAM.search(body):
+        with contextlib.suppress(ValueError):
+            record.team = msgspec.json.decode(found[1], type=str)
+    return record
+
+
+_encode = msgspec.json.Encoder().encode
 decode_record = msgspec.json.Decoder(Record).decode

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
 
 from gateway.records.path import APP
-from gateway.records.sketch import Sketch, add_sketch
+from gateway.records.sketch import add_sketch
 
 ROLLUP_VERSION = 1
 # How long rollups of each span are kept, within the retention. Each span divides the next.
@@ -16,12 +16,17 @@ KEPT_S = {10: 3 * 3600, 60: 2 * 86400, 600: 15 * 86400} | dict.fromkeys(
 )
 OTHERS = "(others)"
 REFUSED = "refused."  # followed by an edit, a dot and a model
+UNREADABLE_ROWS = "unreadable"  # the sum of the stored records and rollups that had to be skipped
 SLOWEST = 10
 MAX_LABELS = 32  # in one rollup, and so for each team in a report
 _MAX_APP_SPANS = 16
 _MAX_CAUSES = 16  # of failure; a backend can make up any number of codes
 _LATEST_FAILED = 3  # for each cause
 _MAX_REFUSALS = 64  # pairs of a model and an edit
+
+# Checked as a rollup is decoded, so that a damaged one cannot overflow a report's arithmetic.
+_Amount = Annotated[float, msgspec.Meta(ge=-1e100, le=1e100)]
+_Sketch = dict[Annotated[int, msgspec.Meta(le=20_000)], Annotated[int, msgspec.Meta(ge=0)]]
 
 
 class Group(NamedTuple):
@@ -45,9 +50,9 @@ class Failed(NamedTuple):
 class Rollup(msgspec.Struct):
     version: int = ROLLUP_VERSION
     first: float = math.inf  # arrival
-    last: float = 0.0  # end
-    sums: dict[str, float] = {}
-    sketches: dict[str, Sketch] = {}
+    last: _Amount = 0.0  # end
+    sums: dict[str, _Amount] = {}
+    sketches: dict[str, _Sketch] = {}
     slowest: list[tuple[float, str]] = []  # total and id
     labels: dict[str, "Rollup"] = {}  # a few figures for the requests with each label
     failures: dict[str, Failed] = {}  # by status, a space and code; the commonest only
@@ -79,6 +84,11 @@ class Rollup(msgspec.Struct):
             for label in beyond_bound({n: r.count("requests") for n, r in self.labels.items()}):
                 self.labels.setdefault(OTHERS, Rollup()).merge(self.labels.pop(label))
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether it counts no record that could be read."""
+        return self.first == math.inf
+
     def count(self, name: str) -> int:
         return int(self.sums.get(name, 0))
 
@@ -95,29 +105,36 @@ class Rollup(msgspec.Struct):
 
     @staticmethod
     def decode(body: bytes) -> "Rollup":
-        return _decode(body)
+        """One that cannot be read gives a rollup that counts nothing but that."""
+        try:
+            return _decode(body)
+        except ValueError:
+            return Rollup(sums={UNREADABLE_ROWS: 1})
 
     @staticmethod
     def decode_headline(body: bytes) -> "Rollup":
         """Only the number of requests, TTFT and total, which is several times quicker."""
-        found = _decode_headline(body)
+        try:
+            found = _decode_headline(body)
+        except ValueError:
+            return Rollup(sums={UNREADABLE_ROWS: 1})
         sketches = {"ttft": found.sketches.ttft, "total": found.sketches.total}
         sums = {"requests": found.sums.requests}
         return Rollup(first=found.first, last=found.last, sums=sums, sketches=sketches)
 
 
 class _HeadlineSums(msgspec.Struct):
-    requests: float = 0
+    requests: _Amount = 0
 
 
 class _HeadlineSketches(msgspec.Struct):
-    ttft: Sketch = {}
-    total: Sketch = {}
+    ttft: _Sketch = {}
+    total: _Sketch = {}
 
 
 class _Headline(msgspec.Struct):
     first: float
-    last: float
+    last: _Amount
     sums: _HeadlineSums
     sketches: _HeadlineSketches
 

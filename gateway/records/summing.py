@@ -10,12 +10,13 @@ from typing import Final
 from gateway.records import measures
 from gateway.records.cost import cost_sums
 from gateway.records.path import APP, OTHER, critical_path, is_plain_sequence
-from gateway.records.record import Record
+from gateway.records.record import Record, is_readable
 from gateway.records.rollup import (
     KEPT_S,
     OTHERS,
     REFUSED,
     SLOWEST,
+    UNREADABLE_ROWS,
     Failed,
     Group,
     Rollup,
@@ -63,6 +64,8 @@ def rollups_by_period(records: list[Record], now: float) -> dict[tuple[int, int,
 
 def headline_of(records: list[Record]) -> Rollup:
     """What `Rollup.decode_headline` would give."""
+    if not is_readable(records[0]):
+        return rollup_of(records)
     return _headline(records, list(filter(measures.is_timed, records)))
 
 
@@ -77,6 +80,9 @@ def _headline(records: list[Record], timed: list[Record]) -> Rollup:
 
 
 def rollup_of(records: list[Record]) -> Rollup:
+    """The records are of one group."""
+    if not is_readable(records[0]):
+        return Rollup(sums={UNREADABLE_ROWS: len(records)})
     requests = list(filter(measures.is_request, records))
     timed = list(filter(measures.is_timed, requests))
     rollup = _headline(records, timed)

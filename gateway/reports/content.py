@@ -217,7 +217,10 @@ def policies(team: TeamReport, time_zone: str = "UTC") -> Table:
 
 def period(report: Report) -> str:
     since, until = (moment(at, time_zone=report.time_zone) for at in (report.since, report.until))
-    return f"{since} to {until} {report.time_zone}"
+    text = f"{since} to {until} {report.time_zone}"
+    if skipped := report.unreadable_rows:
+        text += f", without {skipped:,} stored row{'s' * (skipped > 1)} that could not be read"
+    return text
 
 
 def digest(report: Report, name: str) -> str:

@@ -5,12 +5,14 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from gateway.records.record import Record
-from gateway.records.rollup import KEPT_S, Group, Rollup, finest_span
+from gateway.records.record import Record, is_readable
+from gateway.records.rollup import KEPT_S, UNREADABLE_ROWS, Group, Rollup, finest_span
 from gateway.records.summing import by_group, headline_of, rollup_of
 from gateway.store.base import Snapshot
+
+K = TypeVar("K")
 
 _MAX_EDGE_RECORDS = 5000
 _MAX_POINTS = 100
@@ -30,6 +32,7 @@ class Reading:
     since: float  # each earlier than asked, where its edge could be read only as a whole rollup
     until: float
     groups: dict[Group, Rollup]
+    unreadable_rows: int
 
 
 class Reader:
@@ -56,7 +59,8 @@ class Reader:
         inside = (record for record in records + self._loose if since <= record.at < until)
         for group, members in by_group(inside).items():
             groups[group].merge(detail.of_records(members))
-        return Reading(since, max(since, until), groups)
+        skipped = sum(rollup.count(UNREADABLE_ROWS) for rollup in groups.values())
+        return Reading(since, max(since, until), _without_empty(groups), skipped)
 
     def series(self, since: float, until: float) -> tuple[int, dict[tuple[int, Group], Rollup]]:
         """The step in seconds, and the headline figures by each step's start and group."""
@@ -91,6 +95,7 @@ class Reader:
         if records is None:
             return None
         records += [record for record in self._loose if since <= record.at < until]
+        records = list(filter(is_readable, records))
         records.sort(key=lambda record: (record.team or "", record.at))
         found = []
         for (team, policy), members in itertools.groupby(records, lambda r: (r.team, r.policy)):
@@ -110,7 +115,7 @@ class Reader:
         for start, records in steps.items():
             for group, members in by_group(records).items():
                 points[start, group].merge(headline_of(members))
-        return points
+        return _without_empty(points)
 
     def _edge(
         self, at: float, inwards: Callable[[float], int]
@@ -123,6 +128,10 @@ class Reader:
         if records is None:
             return at // span * span, at // span * span, []
         return at, boundary, records
+
+
+def _without_empty(rollups: dict[K, Rollup]) -> dict[K, Rollup]:
+    return {key: rollup for key, rollup in rollups.items() if not rollup.is_empty}
 
 
 def _cover(start: float, end: float, spans: list[int]) -> Iterator[tuple[int, float, float]]:

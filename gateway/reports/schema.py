@@ -289,3 +289,4 @@ class Report(Struct):
     teams: list[TeamReport]
     trials: list[TrialSummary] = []  # each from its start, whatever the period
     time_zone: str = "UTC"  # in which the formats for people give times
+    unreadable_rows: int = 0  # stored records and summaries, which the figures leave out

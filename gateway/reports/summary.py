@@ -70,7 +70,9 @@ def build_report(history: History, asked: Period | float, team: str | None) -> R
             made.applied = applied_advice(snapshot, name, period.since, period.until)
             teams.append(made)
     since, until = round(period.since, 3), round(until, 3)
-    return Report(REPORT_VERSION, since, until, step, teams, time_zone=asked.time_zone)
+    report = Report(REPORT_VERSION, since, until, step, teams, time_zone=asked.time_zone)
+    report.unreadable_rows = period.unreadable_rows
+    return report
 
 
 def _team_report(

@@ -41,6 +41,8 @@ class Snapshot(Protocol):
     """The records at one moment. Each is either in the rollups or loose, never both.
 
     Periods include `since` and leave out `until`. A `team` of None means every team.
+    A record that cannot be read is given as its stand-in (see `read_record`) where records are
+    counted, and is left out of samples and look-ups.
     """
 
     def rollups(

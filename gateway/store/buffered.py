@@ -11,7 +11,7 @@ from typing import Final, TypeVar
 
 from gateway.background import BackgroundLoop
 from gateway.fairness import NO_TEAM, Room, Turns, current_team
-from gateway.records.record import Record, decode_record, encode_record
+from gateway.records.record import Record, encode_record, is_readable, read_record
 from gateway.settings import MB, Settings
 from gateway.store.base import Entry, EntryKind, History, Store, StoreError
 from gateway.store.subprocess_call import call_in_subprocess
@@ -92,9 +92,11 @@ class BufferedStore:
         await self._store.put_entries(entries)
 
     async def record(self, request_id: str) -> bytes | None:
-        return self._records.get(request_id) or await self._polled(
+        """None also for one that cannot be read."""
+        found = self._records.get(request_id) or await self._polled(
             lambda: self._store.record(request_id)
         )
+        return found if found and is_readable(read_record(request_id, found)) else None
 
     async def get(self, kind: EntryKind, key: str, *, expected: bool = False) -> bytes | None:
         """With `expected`, allow for another worker not having flushed it yet."""
@@ -159,8 +161,8 @@ class BufferedStore:
         if largest[-1] in self._in_doubt:
             # It cannot be counted as dropped, so the buffer grows, by one batch at the most.
             return len(self._records) < self._settings.max_pending_records + len(self._in_doubt)
-        if dropped := self._records.pop(largest.pop(), None):
-            self._count_dropped(decode_record(dropped))
+        if dropped := self._records.pop(request_id := largest.pop(), None):
+            self._count_dropped(read_record(request_id, dropped))
         return True
 
     def _count_dropped(self, record: Record) -> None:

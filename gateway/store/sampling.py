@@ -6,7 +6,7 @@ least 2, and so on. A store indexes its records by rarity.
 
 from collections.abc import Callable, Iterable
 
-from gateway.records.record import Record
+from gateway.records.record import Record, is_readable
 
 MAX_RARITY = 16
 
@@ -21,4 +21,4 @@ def rarest(size: int, with_rarity: Callable[[int, int], Iterable[Record]]) -> li
     for rarity in range(MAX_RARITY, -1, -1):
         if len(found) < size:
             found += with_rarity(rarity, 4 * size)
-    return sorted(found, key=lambda record: record.at)
+    return sorted(filter(is_readable, found), key=lambda record: record.at)

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import logging
 import math
+from collections import deque
+from collections.abc import AsyncIterator
 from typing import Any
 
 import redis.asyncio
@@ -15,9 +17,10 @@ from gateway.store.redis.address import FAILURES, RedisAddress
 log = logging.getLogger(__name__)
 
 _BULK_TIMEOUT_S = 5.0  # for calls that no request waits for
-_LAST_LOOK_S = 0.02
+_LAST_TURNS = 20  # of the loop, after a timeout. A call on a new connection takes about ten
 _PROBE_INTERVAL_S = 0.25
 _MOST_BATCHES = 8  # on their way at once; more calls than that join the next batch
+_CALLS_PER_BATCH = 100  # a batch has one timeout, which thousands of calls would overrun
 _MOST_BULK_CALLS = 8
 # An outage soon after the last one is waited out for longer, so that logs stay quiet. The pause is
 # short all the same, since catching up after a long one can bring on the next.
@@ -43,7 +46,7 @@ class RedisConnection:
         self._timeout_s = timeout_s
         self._client: Any = None
         self._is_down = asyncio.Event()
-        self._queued: list[_Call] = []
+        self._queued: deque[_Call] = deque()
         self._batches: set[asyncio.Task[None]] = set()
         self._is_gathering = False
         self._bulk_turns = asyncio.Semaphore(_MOST_BULK_CALLS)
@@ -108,7 +111,10 @@ class RedisConnection:
             self._batches.add(asyncio.create_task(self._send_batch()))
 
     async def _send_batch(self) -> None:
-        calls, self._queued, self._is_gathering = self._queued, [], False
+        calls = [self._queued.popleft() for _ in range(min(len(self._queued), _CALLS_PER_BATCH))]
+        self._is_gathering = False
+        if self._queued:
+            self._start_batch()
         try:
             results = await self._exchange([command for command, _ in calls], self._timeout_s)
             for (_, answer), result in zip(calls, results, strict=True):
@@ -126,19 +132,11 @@ class RedisConnection:
             return [StoreError(self.outage) for _ in commands]
         client = self._client
         try:
-            async with asyncio.timeout(None) as deadline:
-                # If it is this process that stalled, the answer is there and needs only reading.
-                loop = asyncio.get_running_loop()
-                timer = loop.call_later(
-                    timeout_s, lambda: deadline.reschedule(loop.time() + _LAST_LOOK_S)
-                )
-                try:
-                    pipeline = client.pipeline(transaction=False)
-                    for command in commands:
-                        pipeline.execute_command(*command)
-                    results = await pipeline.execute(raise_on_error=False)
-                finally:
-                    timer.cancel()
+            async with _redis_timeout(timeout_s):
+                pipeline = client.pipeline(transaction=False)
+                for command in commands:
+                    pipeline.execute_command(*command)
+                results = await pipeline.execute(raise_on_error=False)
         except Exception as error:  # whatever the client raises, no request may fail with it
             results = [error] * len(commands)
         return [self._failure(r, client) if isinstance(r, Exception) else r for r in results]
@@ -170,7 +168,7 @@ class RedisConnection:
             # Connections are opened now, since a handshake would take up a request's patience.
             pings = (client.ping() for _ in range(_MOST_BATCHES + 2))
             await asyncio.gather(*pings, return_exceptions=True)
-            async with asyncio.timeout(self._timeout_s):
+            async with _redis_timeout(self._timeout_s):
                 # A replica refuses this write, and a full server does not.
                 await client.delete(self.address.key("probe"))
         except BaseException:
@@ -182,6 +180,30 @@ class RedisConnection:
     def _described(self, error: Exception) -> str:
         is_silence = isinstance(error, TimeoutError | exceptions.TimeoutError)
         return self.address.problem("it did not answer in time" if is_silence else error)
+
+
+@contextlib.asynccontextmanager
+async def _redis_timeout(timeout_s: float) -> AsyncIterator[None]:
+    """A timeout that does not blame Redis for this process being busy.
+
+    Once the time is up, the loop gets some more turns in which to read an answer that has arrived.
+    They take a millisecond each if it is idle.
+    """
+    loop = asyncio.get_running_loop()
+
+    def count_down(turns: int) -> None:
+        nonlocal timer
+        if turns:
+            timer = loop.call_later(0.001, count_down, turns - 1)
+        else:
+            deadline.reschedule(loop.time())
+
+    async with asyncio.timeout(None) as deadline:
+        timer = loop.call_later(timeout_s, count_down, _LAST_TURNS)
+        try:
+            yield
+        finally:
+            timer.cancel()
 
 
 async def _is_cluster_node(client: Any) -> bool:

@@ -28,8 +28,11 @@ redis.call('HSET', key('sizes'), name, size .. ' ' .. team)
 redis.call('ZINCRBY', key('teams'), size, team)
 redis.call('INCRBY', key('held'), size)
 
--- The team that holds most gives up its oldest.
-while tonumber(redis.call('GET', key('held'))) > tonumber(room) do
+-- The team that holds most gives up its oldest. What was over the room before, as when the room has
+-- been made smaller, goes a little with each put, since every request waits for this script.
+local held_before, spare_turns = tonumber(redis.call('GET', key('held'))) - size, 100
+while tonumber(redis.call('GET', key('held'))) > tonumber(room) and spare_turns > 0 do
+  if tonumber(redis.call('GET', key('held'))) <= held_before then spare_turns = spare_turns - 1 end
   local largest = redis.call('ZREVRANGE', key('teams'), 0, 0)[1]
   local oldest = largest and redis.call('ZPOPMIN', key('order:' .. largest))[1]
   if not oldest then -- some of these keys were evicted, or deleted by hand

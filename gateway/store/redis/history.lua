@@ -9,6 +9,7 @@ local rollups = key('rollups') -- hash: span, start and group to a 12-digit vers
 local periods = key('periods') -- sorted set: the rollups' names
 local version = key('version') -- counts the times that records have left `loose`
 local readers = key('readers') -- sorted set: open snapshots, scored by their expiry
+local moves = key('moves') -- hash: how far each move from SQLite has got
 
 local SNAPSHOT_S = 300
 local BATCH = 500
@@ -16,6 +17,12 @@ local MAX_RARITY = 16
 local MOST_LOOSE = 1000000
 local now = tonumber(redis.call('TIME')[1])
 local operations = {}
+
+local function note_pruned(at)
+  if at > tonumber(redis.call('GET', key('pruned-until')) or 0) then
+    redis.call('SET', key('pruned-until'), string.format('%.6f', at + 1e-6))
+  end
+end
 
 -- ids and bodies, in turn
 function operations.add()
@@ -43,15 +50,15 @@ function operations.look()
   return {tonumber(redis.call('GET', version) or 0), redis.call('LRANGE', loose, 0, ARGV[2])}
 end
 
--- the version that was read, how many records were rolled up, then names and bodies in turn.
--- While a snapshot is open, what is replaced is kept for it under the new version.
-function operations.commit()
-  if tonumber(redis.call('GET', version) or 0) ~= tonumber(ARGV[2]) then return 0 end
+-- Replace rollups, whose names and bodies are in turn from ARGV[first] on, unless the version is no
+-- longer ARGV[2]. While a snapshot is open, what is replaced is kept for it under the new version.
+local function replace_rollups(first)
+  if tonumber(redis.call('GET', version) or 0) ~= tonumber(ARGV[2]) then return false end
   redis.call('ZREMRANGEBYSCORE', readers, 0, now)
   local is_read = redis.call('EXISTS', readers) == 1
   local stamp = string.format('%012d', redis.call('INCR', version))
   local replaced = key('replaced:' .. stamp)
-  for i = 4, #ARGV, 2 do
+  for i = first, #ARGV, 2 do
     if is_read then
       redis.call('HSET', replaced, ARGV[i], redis.call('HGET', rollups, ARGV[i]) or '')
     end
@@ -59,9 +66,32 @@ function operations.commit()
     redis.call('ZADD', periods, 0, ARGV[i])
   end
   redis.call('EXPIRE', replaced, SNAPSHOT_S)
+  return true
+end
+
+-- the version that was read, how many loose ids were read, how many of them are still loose, those
+-- ids, and then the rollups that count the others
+function operations.commit()
+  local last = 4 + ARGV[4]
+  if not replace_rollups(last + 1) then return 0 end
   redis.call('LTRIM', loose, ARGV[3], -1)
+  for i = 5, last, BATCH do -- they are given newest first
+    redis.call('LPUSH', loose, unpack(ARGV, i, math.min(last, i + BATCH - 1)))
+  end
   redis.call('EXPIRE', key('rolling-up'), 20)
   return 1
+end
+
+-- the version that was read, a move's name, how far this takes it, and then rollups
+function operations.move_rollups()
+  if not replace_rollups(5) then return 0 end
+  redis.call('HSET', moves, ARGV[3], ARGV[4])
+  return 1
+end
+
+-- the arrival of the latest record that the rollups count and that is not kept
+function operations.note_pruned()
+  note_pruned(tonumber(ARGV[2]))
 end
 
 -- a random value. The first that was given stays for as long as Redis keeps its keys.
@@ -75,9 +105,7 @@ local function delete(listing, id_starts_at)
   redis.call('ZREM', by_time, listing)
   redis.call('ZREM', listings, listing)
   redis.call('HDEL', records, listing:sub(id_starts_at + 1))
-  if at > tonumber(redis.call('GET', key('pruned-until')) or 0) then
-    redis.call('SET', key('pruned-until'), string.format('%.6f', at + 1e-6))
-  end
+  note_pruned(at)
 end
 
 local function count_of(team)
@@ -131,7 +159,7 @@ function operations.prune()
     local id = redis.call('LINDEX', loose, 0)
     if not id then break end
     local at = (redis.call('HGET', records, id) or ''):match('"at":([%d.]+)')
-    if at and tonumber(at) >= before then break end
+    if (tonumber(at) or 0) >= before then break end
     redis.call('LPOP', loose)
     redis.call('INCR', version)
     redis.call('HDEL', records, id)

@@ -5,6 +5,7 @@ import itertools
 import math
 import os
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,9 +16,9 @@ import redis
 import redis.retry
 from redis import exceptions
 
-from gateway.records.record import Record, decode_record
+from gateway.records.record import Record, is_readable, read_record
 from gateway.records.rollup import Group, Rollup
-from gateway.records.summing import rollups_by_period
+from gateway.records.summing import by_group, rollups_by_period
 from gateway.store.base import EntryKind, StoreError
 from gateway.store.redis import layout
 from gateway.store.redis.address import FAILURES, RedisAddress
@@ -28,11 +29,14 @@ T = TypeVar("T")
 _TIMEOUT_S = 10
 _ROLLED_AT_ONCE = 20_000
 _PER_CALL = 200  # Redis does one thing at a time, and requests wait for their limits meanwhile
+_ROLLUPS_PER_CALL = 1000  # which take it about 15 ms
 _STAMP_SIZE = 12
 _decode_group = msgspec.json.Decoder(Group).decode
 
 
-class _Session:
+class Session:
+    """Blocking calls on the keys of the history."""
+
     def __init__(self, client: Any, address: RedisAddress) -> None:
         self._client = client
         self._address = address
@@ -51,11 +55,28 @@ class _Session:
         return self._client.execute_command("GET", layout.entry_key(self._address, kind, key))
 
     def values(self, key: str, fields: Sequence[bytes]) -> Iterator[bytes | None]:
-        for some in _in_parts(fields):
+        for some in in_parts(fields):
             yield from self.call("HMGET", key, *some)
 
     def records(self, ids: Sequence[bytes]) -> list[Record]:
-        return [decode_record(body) for body in self.values("records", ids) if body]
+        found = zip(ids, self.values("records", ids), strict=True)
+        return [read_record(one.decode(errors="replace"), body) for one, body in found if body]
+
+    def list_records(self, records: Sequence[Record]) -> None:
+        """Listing one twice changes nothing, so this needs no lock."""
+        for some in in_parts(records):
+            timed = [(record.at, layout.listing_of(record)) for record in some]
+            self.call("ZADD", "by-time", *itertools.chain.from_iterable(timed))
+            self.call("ZADD", "listings", *(part for _, name in timed for part in (0, name)))
+
+    def merged(self, rollups: dict[bytes, Rollup]) -> list[bytes]:
+        """Add the stored rollups of the same names to these, and give names and bodies in turn."""
+        merged: list[bytes] = []
+        for name, stored in zip(rollups, self.values("rollups", list(rollups)), strict=True):
+            if stored:
+                rollups[name].merge(Rollup.decode(stored[_STAMP_SIZE:]))
+            merged += (name, rollups[name].encode())
+        return merged
 
 
 @dataclass(frozen=True)
@@ -67,26 +88,26 @@ class RedisHistory:
 
     @contextlib.contextmanager
     def snapshot(self) -> Iterator["RedisSnapshot"]:
-        with self._session() as session:
+        with self.session() as session:
             name = os.urandom(8).hex()
             yield RedisSnapshot(session, *session.script("look", -1, name))
             session.call("ZREM", "readers", name)
 
     def roll_up(self) -> None:
-        with self._session() as session:
+        with self.session() as session:
             while _roll_up_batch(session) == _ROLLED_AT_ONCE:
                 pass
             session.call("DEL", "rolling-up")
 
     @contextlib.contextmanager
-    def _session(self) -> Iterator[_Session]:
+    def session(self) -> Iterator[Session]:
         address = self.address
         try:
             with contextlib.ExitStack() as stack:
                 client = stack.enter_context(address.client(redis, _TIMEOUT_S))
                 if address.mode == "server" and _is_cluster_node(client):
                     client = stack.enter_context(address.client(redis, _TIMEOUT_S, is_cluster=True))
-                yield _Session(client, address)
+                yield Session(client, address)
         except FAILURES as error:
             raise StoreError(address.problem(error)) from None
 
@@ -97,30 +118,40 @@ def _is_cluster_node(client: Any) -> bool:
     return False
 
 
-def _roll_up_batch(session: _Session) -> int:
+def _roll_up_batch(session: Session) -> int:
     version, ids = session.script("look", _ROLLED_AT_ONCE - 1)
     if not ids:
         return 0
     records = session.records(ids)
-    for some in _in_parts(records):  # listing one twice changes nothing, so this needs no lock
-        timed = [(record.at, layout.listing_of(record)) for record in some]
-        session.call("ZADD", "by-time", *itertools.chain.from_iterable(timed))
-        session.call("ZADD", "listings", *(part for _, name in timed for part in (0, name)))
-    fresh = rollups_by_period(records, time.time())
-    names = [layout.rollup_name(*key) for key in fresh]
-    merged: list[bytes] = []
-    for name, rollup, stored in zip(
-        names, fresh.values(), session.values("rollups", names), strict=True
-    ):
-        if stored:
-            rollup.merge(Rollup.decode(stored[_STAMP_SIZE:]))
-        merged += (name, rollup.encode())
-    # If another worker got there first, it goes on from there.
-    return len(ids) if session.script("commit", version, len(ids), *merged) else 0
+    session.list_records(records)
+    loose = ids
+    for uncounted, rollups in _in_short_commits(records):
+        left = [one for one in loose if one.decode(errors="replace") in uncounted]
+        arguments = (version, len(loose), len(left), *reversed(left), *session.merged(rollups))
+        if not session.script("commit", *arguments):
+            return 0  # another worker got there first, and goes on from there
+        version, loose = version + 1, left
+    return len(ids)
+
+
+def _in_short_commits(records: list[Record]) -> Iterator[tuple[set[str], dict[bytes, Rollup]]]:
+    """The records' rollups, some groups at a time. With each part come the ids that it leaves."""
+    names: defaultdict[Group, dict[bytes, Rollup]] = defaultdict(dict)
+    for (span, start, group), rollup in rollups_by_period(records, time.time()).items():
+        names[group][layout.rollup_name(span, start, group)] = rollup
+    left = {record.id for record in records}
+    part: dict[bytes, Rollup] = {}
+    for group, members in by_group(records).items():
+        if part and len(part) + len(names[group]) > _ROLLUPS_PER_CALL:
+            yield left, part
+            part = {}
+        part |= names[group]
+        left.difference_update(record.id for record in members)
+    yield left, part
 
 
 class RedisSnapshot:
-    def __init__(self, session: _Session, version: int, loose_ids: list[bytes]) -> None:
+    def __init__(self, session: Session, version: int, loose_ids: list[bytes]) -> None:
         self._session = session
         self._version = version
         self._loose_ids = loose_ids
@@ -160,7 +191,8 @@ class RedisSnapshot:
         return rarest(size, with_rarity)
 
     def record(self, request_id: str) -> Record | None:
-        return next(iter(self._session.records([request_id.encode(errors="replace")])), None)
+        found = self._session.records([request_id.encode(errors="replace")])
+        return next(filter(is_readable, found), None)
 
     def entry(self, kind: EntryKind, key: str) -> bytes | None:
         return cast("bytes | None", self._session.entry(kind, key))
@@ -179,16 +211,18 @@ class RedisSnapshot:
 
     def _as_it_was(self, name: bytes, stored: bytes | None) -> bytes:
         """A rollup that has changed since holds records that this snapshot counts as loose."""
-        while stored and int(stamp := stored[:_STAMP_SIZE]) > self._version:
+        while stored and (stamp := stored[:_STAMP_SIZE]).isdigit():
+            if int(stamp) <= self._version:
+                return stored[_STAMP_SIZE:]
             stored = self._session.call("HGET", f"replaced:{stamp.decode()}", name)
             if stored is None:
                 raise StoreError("the records changed while they were being read; try again")
-        return (stored or b"")[_STAMP_SIZE:]
+        return stored or b""  # with no stamp it is damaged, and its reader will count it
 
 
 def _is_within(record: Record, since: float, until: float, team: str | None) -> bool:
     return since <= record.at < until and team in (None, record.team or "")
 
 
-def _in_parts(items: Sequence[T]) -> Iterator[Sequence[T]]:
+def in_parts(items: Sequence[T]) -> Iterator[Sequence[T]]:
     return (items[at : at + _PER_CALL] for at in range(0, len(items), _PER_CALL))

@@ -1,13 +1,14 @@
 """Reading the SQLite store for reports, and keeping its rollups."""
 
 import contextlib
+import itertools
 import sqlite3
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from gateway.records.record import Record, decode_record
+from gateway.records.record import Record, is_readable, read_record
 from gateway.records.rollup import Group, Rollup
 from gateway.records.summing import rollups_by_period
 from gateway.store.base import EntryKind
@@ -17,7 +18,10 @@ from gateway.store.sqlite.file import connect, migrate, translating_errors
 _BATCH = 20_000
 _IN_PERIOD = "at >= ?1 AND at < ?2 AND (?3 IS NULL OR team = ?3)"
 _LAST_ROLLED = "(SELECT seq FROM rolled_up)"
-_ONE_ROLLUP = "span = ? AND start = ? AND team = ? AND rule = ? AND model = ? AND policy = ?"
+_ONE_ROLLUP = (
+    "SELECT CAST(body AS BLOB) FROM rollups"
+    " WHERE span = ? AND start = ? AND team = ? AND rule = ? AND model = ? AND policy = ?"
+)
 
 
 @dataclass(frozen=True)
@@ -51,13 +55,13 @@ def _roll_up_batch(db: sqlite3.Connection) -> int:
     with db:
         db.execute("BEGIN")
         (last,) = db.execute(f"SELECT {_LAST_ROLLED}").fetchone()
-        sql = "SELECT seq, CAST(body AS BLOB) FROM records WHERE seq > ? ORDER BY seq LIMIT ?"
+        sql = "SELECT seq, id, CAST(body AS BLOB) FROM records WHERE seq > ? ORDER BY seq LIMIT ?"
         rows = db.execute(sql, (last, _BATCH)).fetchall()
-        records = [decode_record(body) for _, body in rows]
+        records = [read_record(request_id, body) for _, request_id, body in rows]
         merged = []
         for (span, start, group), rollup in rollups_by_period(records, time.time()).items():
             key = (span, start, *group)
-            if row := db.execute(f"SELECT body FROM rollups WHERE {_ONE_ROLLUP}", key).fetchone():
+            if row := db.execute(_ONE_ROLLUP, key).fetchone():
                 rollup.merge(Rollup.decode(row[0]))
             merged.append((*key, rollup.encode()))
     if not rows:
@@ -78,7 +82,7 @@ class SqliteSnapshot:
         self, span: int, since: float, until: float, team: str | None
     ) -> Iterator[tuple[int, Group, bytes]]:
         sql = (
-            "SELECT start, team, rule, model, policy, body FROM rollups"
+            "SELECT start, team, rule, model, policy, CAST(body AS BLOB) FROM rollups"
             " WHERE span = ?4 AND start >= ?1 AND start < ?2 AND (?3 IS NULL OR team = ?3)"
         )
         for start, *group, body in self._db.execute(sql, (since, until, team, span)):
@@ -113,12 +117,12 @@ class SqliteSnapshot:
         )
 
     def record(self, request_id: str) -> Record | None:
-        return next(self._records("WHERE id = ?", request_id), None)
+        return next(filter(is_readable, self._records("WHERE id = ?", request_id)), None)
 
     def entry(self, kind: EntryKind, key: str) -> bytes | None:
         sql = "SELECT value FROM entries WHERE kind = ? AND key = ? AND expires_at > ?"
         return next((row[0] for row in self._db.execute(sql, (kind.name, key, time.time()))), None)
 
     def _records(self, where: str, *arguments: object) -> Iterator[Record]:
-        rows = self._db.execute(f"SELECT CAST(body AS BLOB) FROM records {where}", arguments)
-        return (decode_record(body) for (body,) in rows)
+        rows = self._db.execute(f"SELECT id, CAST(body AS BLOB) FROM records {where}", arguments)
+        return itertools.starmap(read_record, rows)
