@@ -35,6 +35,7 @@ _COMMANDS = {
     "shadow": "export the pairs that shadow traffic stored",
     "train": "fit a router to your own outcomes",
 }
+_READING_THE_STORE = ("report", "apply", "trials", "whatif")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -42,7 +43,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser(argv).parse_args(argv)
     prepare_console(getattr(arguments, "format", None))
     try:
-        return int(arguments.run(arguments, _settings(arguments)) or 0)
+        settings = _settings(arguments)
+        if arguments.command in _READING_THE_STORE and not getattr(arguments, "demo", False):
+            _warn_of_missing_data(settings)
+        return int(arguments.run(arguments, settings) or 0)
     except PolicyError as error:
         print(error, file=sys.stderr)
     except (CommandError, EditError, GatewayError, StoreError) as error:
@@ -52,6 +56,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `gateway report | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 1
+
+
+def _warn_of_missing_data(settings: Settings) -> None:
+    """Such a command moves nothing itself: it may be looking at a server's Redis from a laptop."""
+    from gateway.proxy.store_move import missing_data
+
+    if note := missing_data(settings):
+        print(f"gateway: warning: {note}", file=sys.stderr)
 
 
 def _settings(arguments: argparse.Namespace) -> Settings:

@@ -12,6 +12,7 @@ from gateway.http.network import tls_context
 from gateway.http.server import listen, url_of
 from gateway.http.tls import Certificate, CertificateError
 from gateway.policy.live import LivePolicy
+from gateway.proxy.store_move import missing_data, prepare_store
 from gateway.server.process import configure_logging, serve
 from gateway.server.supervisor import supervise
 from gateway.settings import Settings
@@ -50,6 +51,9 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         raise CommandError("GATEWAY_CA_BUNDLE is not a file of PEM certificates") from None
     _check_tls(settings)
     history = history_of(settings)
+    prepare_store(settings, policy.current.hash)  # here too, a failure has its message
+    if note := missing_data(settings):
+        log.warning("Note that %s", note)
     listener = open_port(settings)
     url = url_of(listener, "https" if settings.tls_cert else "http")
     log.info("Serving policy %s at %s/v1", policy.current.hash, url)

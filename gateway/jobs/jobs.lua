@@ -5,6 +5,7 @@
 --   bytes            hash: what each team's jobs hold, which is the sum of their fields `size`
 --   teams            set: the teams with unfinished jobs
 --   webhooks, ended  sorted sets: finished jobs, by when their webhook is due and when they ended
+--   adopted:ID       there for a while after a job has come from SQLite
 local function key(name) return KEYS[1] .. name end
 local operations = {}
 
@@ -90,6 +91,24 @@ function operations.add(id, team, due_at, most, most_bytes, ...)
   resize(job)
   schedule(job, due_at)
   return 'added'
+end
+
+-- A job from SQLite, in whatever state it was. `due_at` and `finished_at` may be empty.
+function operations.adopt(id, team, due_at, finished_at, ...)
+  if redis.call('EXISTS', key('job:' .. id)) == 1 then return end
+  -- It may have been adopted before, and have run and expired since.
+  if due_at ~= '' and not redis.call('SET', key('adopted:' .. id), 1, 'NX', 'EX', 90 * 86400) then
+    return
+  end
+  redis.call('HSET', key('job:' .. id), ...)
+  local job = load(id)
+  resize(job)
+  if job.is_finished then
+    redis.call('ZADD', key('ended'), finished_at, id)
+  else
+    redis.call('SADD', key('teams'), team)
+  end
+  if due_at ~= '' then schedule(job, due_at, job.lease) end
 end
 
 function operations.get(id)

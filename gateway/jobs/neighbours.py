@@ -80,6 +80,11 @@ class Neighbours:
             fcntl.flock(self._lock, fcntl.LOCK_SH)
 
 
+def any_is_running(folder: Path) -> bool:
+    """Whether a gateway has its jobs, and so all of its state, in this folder at the moment."""
+    return sys.platform != "win32" and any(map(_is_locked, folder.glob("*.gateway")))
+
+
 def _is_locked(path: Path) -> bool:
     with path.open("ab") as file:
         try:

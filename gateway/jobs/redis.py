@@ -34,6 +34,11 @@ class RedisJobs:
             added = await self._connection.ask(*self._command("add", *arguments))
         return cast("Added", added.decode())
 
+    async def adopt(self, job: Job) -> None:
+        """Store a job that another store accepted, unless that has been done. No limit applies."""
+        times = ("" if at is None else at for at in (job.due_at, job.finished_at))
+        await self._call("adopt", job.id, job.team, *times, *_fields(job, Job.__slots__))
+
     async def take_over(self, policy_hash: str, abandoned_before: float) -> None:
         """Gateways that share a prefix share a policy, and any of them runs any job."""
 

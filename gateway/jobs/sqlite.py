@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import sqlite3
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
@@ -125,6 +126,20 @@ class SqliteJobs:
                 f"DELETE FROM jobs WHERE {theirs} AND created_at < ?", [gateway, abandoned_before]
             )
         self._foreign = set(stopped.foreign)
+
+    async def handed_over(self, policy_hash: str) -> AsyncIterator[Job]:
+        """Every job, for another store, except those that another policy has yet to run."""
+        if not self.may_hold_jobs:
+            return
+        await self.take_over(policy_hash, abandoned_before=0)
+        sql = (
+            f"SELECT {_COLUMNS} FROM jobs WHERE id > ? AND (gateway = ? OR due_at IS NULL)"
+            " ORDER BY id LIMIT 1"  # one at a time, since each may hold many megabytes
+        )
+        last = ""
+        while found := await self._jobs(sql, [last, self._gateway]):
+            yield found[0]
+            last = found[0].id
 
     async def get(self, job_id: str, team: str) -> Job | None:
         sql = f"SELECT {_COLUMNS} FROM jobs WHERE id = ? AND team = ?"

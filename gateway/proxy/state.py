@@ -1,5 +1,6 @@
 """Where a worker keeps what it shares: in Redis, or else in SQLite and its gateway's memory."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from gateway.jobs.base import JobStore
 from gateway.jobs.sqlite import SqliteJobs
 from gateway.limits.limiter import Limiter, LocalLimits
 from gateway.limits.worker_limits import WorkerLimits
+from gateway.proxy.store_move import prepare_store
 from gateway.records.timeline import now
 from gateway.settings import Settings
 from gateway.store.buffered import BufferedStore
@@ -36,6 +38,7 @@ async def shared_state(settings: Settings, memory: WorkerMemory | None) -> Async
     trials: RowStore
     notices: RowStore
     restrict_stored_files(settings.data_dir)
+    await asyncio.to_thread(prepare_store, settings)
     async with contextlib.AsyncExitStack() as stack:  # which undoes these last first
         opened, redis = await stack.enter_async_context(open_store(settings))
         if redis:

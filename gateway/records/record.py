@@ -5,7 +5,7 @@ import json
 import random
 import re
 import time
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -22,6 +22,9 @@ _chance = random.Random()  # an id opens nothing without its team's key, so it n
 Outcome = Literal["ok", "error", "blocked", "abandoned"]
 # Per million tokens of input, cached input, cache writes and output; or `provider/model`.
 Price = tuple[float, float, float, float] | str
+# Checked as a record is decoded, so that a damaged one cannot overflow a report's arithmetic.
+_Measure = Annotated[float, msgspec.Meta(ge=-1e18, le=1e18)]
+_Count = Annotated[int, msgspec.Meta(ge=-(2**48), le=2**48)]
 
 
 class Record(msgspec.Struct, omit_defaults=True):
@@ -44,7 +47,7 @@ class Record(msgspec.Struct, omit_defaults=True):
     status: int | None = None
     outcome: Outcome | None = None
     error: str | None = None  # a code, never a message: those can quote the prompt
-    also_refused: int = 0  # in an overload, the further requests that got this same reply
+    also_refused: _Count = 0  # in an overload, the further requests that got this same reply
     finish_reason: str | None = None
     limit_ignored: bool = False
     structured: bool = False  # the answer was to be JSON, or could have been a tool call
@@ -54,22 +57,23 @@ class Record(msgspec.Struct, omit_defaults=True):
     observed: dict[str, str] = {}  # what the levers would have done, in observe mode
     reasons: dict[str, str] = {}
 
-    stages_ms: dict[str, float] = {}
-    starts_ms: dict[str, float] = {}  # since arrival; stages can overlap
+    stages_ms: dict[str, _Measure] = {}
+    starts_ms: dict[str, _Measure] = {}  # since arrival; stages can overlap
     estimated: list[str] = []
     backend_ms: dict[str, float] = {}  # by the backend's own clock
-    gateway_ms: float | None = None
-    ttft_ms: float | None = None
-    total_ms: float | None = None
+    gateway_ms: _Measure | None = None
+    ttft_ms: _Measure | None = None
+    total_ms: _Measure | None = None
 
-    input_tokens: int | None = None
-    cached_tokens: int | None = None
-    output_tokens: int | None = None
-    reasoning_tokens: int | None = None
-    decode_tps: float | None = None
-    cache_write_tokens: int | None = None  # a part of the input
-    trimmed_tokens: int = 0
-    replayed_tokens: tuple[int, int, int] | None = None  # the first call's input, cached and output
+    input_tokens: _Count | None = None
+    cached_tokens: _Count | None = None
+    output_tokens: _Count | None = None
+    reasoning_tokens: _Count | None = None
+    decode_tps: _Measure | None = None
+    cache_write_tokens: _Count | None = None  # a part of the input
+    trimmed_tokens: _Count = 0
+    # The first call's input, cached and output.
+    replayed_tokens: tuple[_Count, _Count, _Count] | None = None
 
     price: Price | None = None
     asked_price: Price | None = None  # where another model answered
@@ -82,8 +86,8 @@ class Record(msgspec.Struct, omit_defaults=True):
 
     passages: list[str] = []  # ids
     prefetches_used: list[str] = []  # request ids of the prefetches whose work this one reused
-    refreshes_used: int = 0  # by `keep_warm`, without which its prefix would have expired
-    refresh_tokens_used: int = 0  # what those cost
+    refreshes_used: _Count = 0  # by `keep_warm`, without which its prefix would have expired
+    refresh_tokens_used: _Count = 0  # what those cost
 
     priority: Literal["interactive", "batch"] = "interactive"
     attempts: int = 1  # calls to a model, counting failovers and hedges
@@ -91,12 +95,12 @@ class Record(msgspec.Struct, omit_defaults=True):
     refused_edits: list[str] = []  # by lever tag: left out, because the model refuses them
     refused_by: dict[str, str] = {}  # by edit: the model that refuses it, where that is not `model`
     degraded: list[str] = []  # the steps taken to hold the budget
-    budget_ms: float | None = None  # for TTFT
+    budget_ms: _Measure | None = None  # for TTFT
     budget_met: bool | None = None
 
-    app_ms: dict[str, float] = {}  # the application's own spans, which came before arrival
-    network_ms: float | None = None  # the part of prefill that the backend does not account for
-    concurrency: int | None = None  # requests in flight to the same model, this one included
+    app_ms: dict[str, _Measure] = {}  # the application's own spans, which came before arrival
+    network_ms: _Measure | None = None  # the part of prefill that the backend does not account for
+    concurrency: _Count | None = None  # requests in flight to the same model, this one included
     trace_id: str | None = None
     trial: str | None = None  # the one that it counts towards
     arm: str | None = None  # `on` or `control`

@@ -26,6 +26,7 @@ _MAX_REFUSALS = 64  # pairs of a model and an edit
 
 # Checked as a rollup is decoded, so that a damaged one cannot overflow a report's arithmetic.
 _Amount = Annotated[float, msgspec.Meta(ge=-1e100, le=1e100)]
+_Start = Annotated[float, msgspec.Meta(ge=-1e100)]  # infinite while there is no record
 _Sketch = dict[Annotated[int, msgspec.Meta(le=20_000)], Annotated[int, msgspec.Meta(ge=0)]]
 
 
@@ -49,7 +50,7 @@ class Failed(NamedTuple):
 
 class Rollup(msgspec.Struct):
     version: int = ROLLUP_VERSION
-    first: float = math.inf  # arrival
+    first: _Start = math.inf  # arrival
     last: _Amount = 0.0  # end
     sums: dict[str, _Amount] = {}
     sketches: dict[str, _Sketch] = {}
@@ -133,7 +134,7 @@ class _HeadlineSketches(msgspec.Struct):
 
 
 class _Headline(msgspec.Struct):
-    first: float
+    first: _Start
     last: _Amount
     sums: _HeadlineSums
     sketches: _HeadlineSketches

@@ -40,7 +40,10 @@ def applied_advice(
 
 
 def _noted(snapshot: Snapshot, team: str) -> list[_Noted]:
-    return msgspec.json.decode(snapshot.entry(_APPLIED, team) or b"[]", type=list[_Noted])
+    try:
+        return msgspec.json.decode(snapshot.entry(_APPLIED, team) or b"[]", type=list[_Noted])
+    except ValueError:  # the rest of the report does not depend on it
+        return []
 
 
 def _measured(noted: _Noted, snapshot: Snapshot, team: str, until: float) -> AppliedAdvice:

@@ -87,7 +87,12 @@ class TextStore(Generic[Row]):
                 seq = 0
                 while rows := db.execute(sql, (seq, since, time.time(), team)).fetchall():
                     seq, body = rows[0]
-                    yield msgspec.convert(decode(body), self.row_type)
+                    try:
+                        row = msgspec.convert(decode(body), self.row_type)
+                    except ValueError:
+                        log.warning("Row %d of %s cannot be read, and is skipped.", seq, self.path)
+                    else:
+                        yield row
 
     def expire(self) -> None:
         if self.path.exists():

@@ -6,7 +6,8 @@
 --   sizes        hash: a name to its size and team
 --   teams, held  sorted set: the bytes that each team holds; and their sum
 local function key(name) return KEYS[1] .. name end
-local name, value, ttl_ms, size, room, team = unpack(ARGV)
+local name, value, ttl_ms, size, room, team, only_if_new = unpack(ARGV)
+if only_if_new and redis.call('EXISTS', key('entry:' .. name)) == 1 then return end
 
 local function forget(old)
   local bytes, owner = (redis.call('HGET', key('sizes'), old) or ''):match('^(%d+) (.*)$')

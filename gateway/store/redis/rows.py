@@ -36,6 +36,9 @@ class RedisRows:
         command = ("SET", f"{self._key}claim:{key}", 1, "NX", "EX", max(1, int(ttl_s)))
         return bool((await self._connection.run(command))[0])
 
+    async def is_claimed(self, key: str) -> bool:
+        return bool((await self._connection.run(("EXISTS", f"{self._key}claim:{key}")))[0])
+
     async def _call(self, operation: str, *arguments: Any) -> Any:
         (result,) = await self._connection.run(
             ("EVAL", _SCRIPT, 1, self._key, operation, *arguments)

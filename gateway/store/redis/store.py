@@ -59,9 +59,10 @@ class RedisStore:
             self.damage.note(f"{self._address} has lost the gateway's keys.")
         return bool(await self._script("claim", at_least))
 
-    async def put_entries(self, entries: list[Entry]) -> None:
+    async def put_entries(self, entries: list[Entry], *, only_new: bool = False) -> None:
         for at in range(0, len(entries), _ENTRIES_AT_ONCE):
-            await self._connection.run(*map(self._putting, entries[at : at + _ENTRIES_AT_ONCE]))
+            some = entries[at : at + _ENTRIES_AT_ONCE]
+            await self._connection.run(*(self._putting(entry, only_new) for entry in some))
 
     async def entry(self, kind: EntryKind, key: str) -> bytes | None:
         name = layout.entry_key(self._address, kind, key)
@@ -97,10 +98,11 @@ class RedisStore:
         )
         return result
 
-    def _putting(self, entry: Entry) -> tuple[Any, ...]:
+    def _putting(self, entry: Entry, only_new: bool) -> tuple[Any, ...]:
         kind, ttl_ms = entry.kind, max(1, int((entry.expires_at - time.time()) * 1000))
+        condition = ["NX"] * only_new
         if not kind.room:
             name = layout.entry_key(self._address, kind, entry.key)
-            return ("SET", name, entry.value, "PX", ttl_ms)
-        arguments = (entry.key, entry.value, ttl_ms, entry.size, kind.room, entry.team)
+            return ("SET", name, entry.value, "PX", ttl_ms, *condition)
+        arguments = (entry.key, entry.value, ttl_ms, entry.size, kind.room, entry.team, *condition)
         return ("EVAL", _PUT_WITHIN_ROOM, 1, self._address.key(kind.name), *arguments)

@@ -16,7 +16,7 @@ Steps = tuple[tuple[str, ...], ...]
 
 # By name, because the folder may also hold files that are not the gateway's.
 _DATABASES = "gateway jobs trials notices stops shadow captured lost-pairs".split()
-_OTHER_FILES = ("*.gateway", "gateways.lock", "evals/*.jsonl")
+_OTHER_FILES = ("*.gateway", "gateways.lock", "moving.lock", "moved-to-redis.json", "evals/*.jsonl")
 _SQLITE_SUFFIXES = ("", "-wal", "-shm", "-journal")
 
 _creating = threading.Lock()

@@ -50,6 +50,10 @@ class SqliteHistory:
         return db
 
 
+def newest_record_id(db: sqlite3.Connection) -> str | None:
+    return next((row[0] for row in db.execute("SELECT id FROM records ORDER BY seq DESC")), None)
+
+
 def _roll_up_batch(db: sqlite3.Connection) -> int:
     """The work is done before the write lock is taken, so that writers wait only for the write."""
     with db:
