@@ -73,7 +73,7 @@ def missing_data(settings: Settings) -> str | None:
     folder, address = settings.data_dir, redis_address(settings)
     marker = _read_marker(folder)
     if address is None:
-        return marker and _stale_files(folder, marker)
+        return _stale_files(folder, marker) if marker else None
     try:
         if _has_unmoved_data(folder):
             return (

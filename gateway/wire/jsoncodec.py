@@ -55,11 +55,17 @@ def decode(data: bytes | str) -> Any:
         try:
             return _decode(data)
         except ValueError:
-            return json.loads(
-                data if isinstance(data, str) else data.decode("utf-8-sig", "replace")
-            )
+            text = data if isinstance(data, str) else data.decode("utf-8-sig", "replace")
+            return json.loads(text, parse_int=_integer)
     except RecursionError:
         raise ValueError("the JSON is nested too deeply") from None
+
+
+def _integer(digits: str) -> Any:
+    try:
+        return int(digits)
+    except ValueError:  # Python reads no more than 4,300 digits
+        return None
 
 
 def decode_request(data: bytes, max_depth: int) -> Json:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Final
 
 from gateway.wire.jsoncodec import Json
-from gateway.wire.paths import get_path
+from gateway.wire.paths import get_path, with_path
 
 _USUAL_CACHED_FIELD: Final = "usage.prompt_tokens_details.cached_tokens"
 
@@ -40,7 +40,7 @@ def chat_usage(chunk: Json, cached_tokens_field: str) -> Usage:
     return usage
 
 
-def with_reasoning_counted(usage: Json) -> Json:
+def with_reasoning_counted(usage: Any) -> Any:
     """Add thinking tokens to `completion_tokens`, for a backend that leaves them out."""
     prompt, visible, total = (
         count_at(usage, name) or 0
@@ -50,12 +50,8 @@ def with_reasoning_counted(usage: Json) -> Json:
     missing = reported if reported > visible else total - prompt - visible
     if missing <= 0:
         return usage
-    details = {**(usage.get("completion_tokens_details") or {}), "reasoning_tokens": missing}
-    return usage | {
-        "completion_tokens": visible + missing,
-        "total_tokens": prompt + visible + missing,
-        "completion_tokens_details": details,
-    }
+    counts = {"completion_tokens": visible + missing, "total_tokens": prompt + visible + missing}
+    return with_path(usage | counts, "completion_tokens_details.reasoning_tokens", missing)
 
 
 def responses_usage(usage: Any) -> Usage:
@@ -68,7 +64,7 @@ def responses_usage(usage: Any) -> Usage:
     )
 
 
-def messages_usage(usage: Json) -> Usage:
+def messages_usage(usage: Any) -> Usage:
     """Anthropic's `input_tokens` leaves out what was read from or written to the cache."""
     fresh = count_at(usage, "input_tokens")
     cached = count_at(usage, "cache_read_input_tokens")

@@ -4,6 +4,7 @@ import itertools
 import json
 import logging
 import math
+import os
 import random
 
 import pytest
@@ -96,7 +97,7 @@ class OddBackend:
             self.changes.append((name, ascii(owner[name])[:30]))
         texts = [json.dumps(p).replace(f'"{TOO_MANY_DIGITS}"', "9" * 5000) for p in payloads]
         headers = {chance.choice(HEADERS): chance.choice(ODD_HEADERS)}
-        self.changes.append(ascii(headers)[:50])
+        self.changes += [(name, value[:30]) for name, value in headers.items()]
         if self.form in ("whole", "refusal"):
             status = 200 if self.form == "whole" else chance.choice((400, 422))
             return Reply(texts[0].encode(), status=status, headers=headers)
@@ -108,21 +109,26 @@ def refuse(constant):
     raise AssertionError(f"{constant} is not JSON")
 
 
-@pytest.mark.parametrize("seed", range(SEEDS := 1))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("GATEWAY_TEST_SEEDS", "1"))))
 @pytest.mark.parametrize("kind", ["llamacpp", "vllm", "azure", "gemini", "anthropic"])
 def test_odd_values_harm_nothing(serve, backend, caplog, kind, seed):
     backend.routes[""] = odd = OddBackend(f"{kind} {seed}")
-    gateway, sent, faults = serve(kind=kind, big="price: {input: 1, output: 2}"), 0, []
+    levers = "max_tokens: 400, cache: {ttl: 1m}, prefix: true, capture: {share: 100%}"
+    gateway, sent, faults = serve(levers, kind=kind, big="price: {input: 1, output: 2}"), 0, []
     paths = [path for path in REQUESTS if path != COMPLETIONS or kind in ("llamacpp", "vllm")]
     forms = ("stream", "stream", "stream", "whole", "whole", "refusal", "broken")
     for path, odd.form, stream, _ in itertools.product(paths, forms, (True, False), range(2)):
-        reply = gateway.post(path, stream=stream)
         sent += 1
+        reply = gateway.post(path, stream=stream, temperature=sent / 1000)  # never from the cache
         stored = gateway.get(f"/gateway/requests/{reply.headers['x-gateway-request-id']}")
         record = decode_record(stored.content) if stored.is_success else None
         is_sound = record and len(stored.content) < 3000 and record.error != "internal_error"
         if odd.form in ("stream", "whole"):
-            is_sound = is_sound and record.outcome == "ok" and " there" in reply.text
+            # An ending that a translation does not know is reported as a failure, on purpose.
+            is_translated = not backend.received[-1].path.endswith(path.removeprefix("/v1"))
+            is_odd_ending = any(name.endswith("_reason") for name, _ in odd.changes)
+            is_told = is_sound and is_translated and is_odd_ending and '"error"' in reply.text
+            is_sound = is_told or (is_sound and record.outcome == "ok" and " there" in reply.text)
         if not is_sound:
             faults.append((path, odd.form, stream, odd.changes, record and record.error))
     assert not faults, "\n".join(map(str, faults))
@@ -137,3 +143,11 @@ def test_odd_values_harm_nothing(serve, backend, caplog, kind, seed):
     metrics = text_string_to_metric_families(gateway.get("/metrics", "key-admin").text)
     assert all(0 <= sample.value < math.inf for family in metrics for sample in family.samples)
     assert [entry for entry in caplog.records if entry.levelno >= logging.ERROR] == []
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_an_endless_retry_after_loses_no_record_and_no_later_request(serve, backend, status):
+    gateway = serve()
+    backend.will_answer(ERROR, status, headers={"retry-after": ODD_HEADERS[0]})
+    first, second = (gateway.record(gateway.chat()) for _ in range(2))
+    assert (first["status"], second["status"]) == (status, 200)

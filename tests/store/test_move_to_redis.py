@@ -161,8 +161,8 @@ def test_a_move_that_is_interrupted_at_any_call_goes_on(store, on_redis, monkeyp
     stored(store, some_records(20), roll_up=False)
     send = redis.Redis.execute_command
 
-    def lose_a_reply(client, *arguments):
-        reply = send(client, *arguments)
+    def lose_a_reply(client, *arguments, **options):
+        reply = send(client, *arguments, **options)
         if next(calls) == failures:
             raise redis.ConnectionError("The reply was lost")
         return reply

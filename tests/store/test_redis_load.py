@@ -5,7 +5,6 @@ import time
 
 import pytest
 
-from gateway.background import in_background
 from gateway.limits.redis_limits import RedisLimits
 from gateway.policy.schema import Limits
 from gateway.settings import MB, Settings
@@ -59,9 +58,11 @@ def test_settling_the_requests_of_an_outage_does_not_bring_on_the_next(redis, sl
         while connection.outage:
             await asyncio.sleep(0.01)
         assert redis.client.zcard(running)
-        async with in_background(limits.keep_leases()):
-            while connection.outages == 1 and redis.client.zcard(running):
-                await asyncio.sleep(0.01)
+        renewing = asyncio.create_task(limits.keep_leases())
+        while connection.outages == 1 and redis.client.zcard(running):
+            await asyncio.sleep(0.01)
+        renewing.cancel()
+        await asyncio.wait([renewing])
         return connection.outages
 
     assert on_redis(slow_url, work) == 1

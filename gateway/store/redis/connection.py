@@ -190,6 +190,7 @@ async def _redis_timeout(timeout_s: float) -> AsyncIterator[None]:
     They take a millisecond each if it is idle.
     """
     loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
 
     def count_down(turns: int) -> None:
         nonlocal timer

@@ -16,9 +16,14 @@ _CALLS = ("tool_use", "server_tool_use", "mcp_tool_use")
 _ENDING_FIELDS = ("stop_reason", "stop_sequence")
 
 
-def latest_known(held: Json, reported: Json | None) -> Json:
-    """A later value replaces an earlier one, unless it is null. Counts too, being cumulative."""
-    return held | {k: v for k, v in (reported or {}).items() if v is not None or k not in held}
+def latest_known(held: object, reported: object) -> Json:
+    """A later value replaces an earlier one, unless it is null. Counts too, being cumulative.
+
+    What is not an object, as a careless server's `usage` may be, says nothing.
+    """
+    known = held if isinstance(held, dict) else {}
+    news = reported if isinstance(reported, dict) else {}
+    return known | {k: v for k, v in news.items() if v is not None or k not in known}
 
 
 class MessageAssembly:
@@ -44,7 +49,7 @@ class MessageAssembly:
             case "content_block_stop" if event.get("incomplete"):
                 self._set_aside(event["index"])
             case "message_delta":
-                usage = latest_known(self._message.get("usage") or {}, event.get("usage"))
+                usage = latest_known(self._message.get("usage"), event.get("usage"))
                 others = {k: v for k, v in event.items() if k not in ("type", "delta")}
                 self._message = latest_known(self._message, {**event["delta"], **others})
                 self._message["usage"] = usage
