@@ -8,13 +8,12 @@ import time
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from gateway.store.base import StoreError
 from gateway.store.damage import Damage
+from gateway.store.sqlite.file import open_database
 from gateway.store.sqlite.thread import SqliteThread
 
 KEPT_S = 90 * 86400  # after its last write. A worker writes each row that is in use every day.
 
-_VERSION = 1
 _SCHEMA = (
     "CREATE TABLE IF NOT EXISTS rows (id TEXT PRIMARY KEY, revision INTEGER NOT NULL,"
     " body BLOB NOT NULL)",
@@ -23,7 +22,6 @@ _SCHEMA = (
     " PRIMARY KEY (id, minute))",
     "CREATE TABLE IF NOT EXISTS claims (key TEXT PRIMARY KEY, expires_at REAL NOT NULL)",
     "CREATE INDEX IF NOT EXISTS claims_by_expiry ON claims (expires_at)",
-    f"PRAGMA user_version = {_VERSION}",
 )
 
 
@@ -108,17 +106,4 @@ class SqliteRows:
 
 
 def _connect(path: Path) -> sqlite3.Connection:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    db = sqlite3.connect(path, timeout=5)
-    try:
-        (version,) = db.execute("PRAGMA user_version").fetchone()
-        if version > _VERSION:
-            raise StoreError(f"{path} was written by a newer gateway (format {version})")
-        db.execute("PRAGMA journal_mode = WAL")
-        db.execute("PRAGMA synchronous = NORMAL")
-        for statement in _SCHEMA if version < _VERSION else ():
-            db.execute(statement)
-    except BaseException:
-        db.close()
-        raise
-    return db
+    return open_database(path, (_SCHEMA,), "synchronous = NORMAL")
