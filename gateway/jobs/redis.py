@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import msgspec
 
+from gateway.background import reporting_errors
 from gateway.jobs.base import Added, Job
 from gateway.store.redis.connection import RedisConnection
 
@@ -50,7 +51,11 @@ class RedisJobs:
         self, lease: str, now: float, until: float, count: int, *, idle_teams_only: bool = False
     ) -> list[Job]:
         claimed = await self._call("claim", lease, now, until, count, int(idle_teams_only))
-        return list(map(_job_of, claimed))
+        jobs = []
+        for fields in claimed:
+            with reporting_errors("Reading a job"):  # so that one bad job does not lose the others
+                jobs.append(_job_of(fields))
+        return jobs
 
     async def renew(self, lease: str, job_ids: list[str], until: float) -> set[str]:
         return {job_id.decode() for job_id in await self._call("renew", lease, until, *job_ids)}

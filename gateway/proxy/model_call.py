@@ -16,7 +16,9 @@ from gateway.records.measures import AT_THE_LIMIT
 from gateway.records.timeline import now
 from gateway.upstream.attempt import Attempt
 from gateway.upstream.dispatch import Dispatch
+from gateway.wire.reply import Reply
 from gateway.wire.request import Generation
+from gateway.wire.tokens import BYTES_PER_TOKEN
 
 
 class ModelCall:
@@ -46,7 +48,7 @@ class ModelCall:
         exchange.after(After.RELEASE, _finish_attempt)
         exchange.after(After.MEASURE, self._learn)
         attempt = await self._generate(plan)
-        if self._lacks_room_to_reason(attempt):
+        if self._shows_unexpected_reasoning(attempt) and await self._lacks_room(attempt):
             attempt = await self._start_over(attempt)
         if self.record.hedged:
             outcome = "won" if attempt.is_hedge else "lost"
@@ -70,13 +72,19 @@ class ModelCall:
         exchange.timeline.worked(started)
         return await self._dispatch.generate(first, self._fallbacks, self)
 
-    def _lacks_room_to_reason(self, attempt: Attempt) -> bool:
+    def _shows_unexpected_reasoning(self, attempt: Attempt) -> bool:
         """Whether a model that was not known to reason is spending the cap on its thoughts."""
         plan, reply = attempt.target.plan, attempt.reply
-        is_whole = reply.finish_reason not in AT_THE_LIMIT if reply.ended else reply.has_answer
-        if is_whole or not plan.limit_is_the_caps or attempt.relay_early:
+        if _has_room(reply) or not plan.limit_is_the_caps or attempt.relay_early:
             return False
         return may_start_over(plan.request) and self._planner.reasoners.learn(plan, reply)
+
+    async def _lacks_room(self, attempt: Attempt) -> bool:
+        """A short thought is not worth a second call, so up to a quarter of the cap is awaited."""
+        reply, most = attempt.reply, (attempt.target.plan.limit or 0) * BYTES_PER_TOKEN // 4
+        while not (reply.ended or reply.has_answer or attempt.failure or reply.text_size > most):
+            await attempt.read()
+        return not _has_room(reply)
 
     async def _start_over(self, first: Attempt) -> Attempt:
         """The client has had nothing yet, so it gets only the second answer."""
@@ -140,6 +148,10 @@ class ModelCall:
             sent_to = Destination(call.model.backend_name, target.effort, record.replica or "")
             min_tokens = call.model.profile.cache_min_tokens
             self._planner.diagnosis.judge(record, prompt, sent_to, min_tokens)
+
+
+def _has_room(reply: Reply) -> bool:
+    return reply.finish_reason not in AT_THE_LIMIT if reply.ended else reply.has_answer
 
 
 def _finish_attempt(exchange: Exchange) -> None:

@@ -29,7 +29,9 @@ class _Collector(NamedTuple):
         metrics = {
             n: prometheus.Metric(f"gateway_{n}", said, "gauge") for n, said in GAUGES.items()
         }
-        for trial in self.trials:
+        # A rule may have a stop beside a trial of other levers, and a series may stand only once.
+        by_rule = {(trial.team, trial.rule): trial for trial in self.trials}
+        for trial in by_rule.values():
             for name, labels, value in _samples(trial):
                 if value is not None:
                     who = {"team": trial.team, "rule": trial.rule}

@@ -67,7 +67,7 @@ def thinker(how):
     """It thinks for 500 tokens, and then answers if its limit leaves room."""
 
     def answer(call):
-        thoughts = [events.delta(reasoning="Hm. ")] * 20 if how == "aloud" else []
+        thoughts = [events.delta(reasoning="Hm. ")] * 200 if how == "aloud" else []
         if limit(call.json) > 500:
             return Reply(stream=[events.ROLE, *thoughts, 0.01, *events.chat_stream("Lima")[1:]])
         usage = {"completion_tokens": 300} if how == "uncounted" else COUNTED
@@ -85,6 +85,12 @@ def test_the_first_request_to_an_unlisted_thinker_gets_its_answer(serve, backend
     assert all("Lima" in reply.text and '"length"' not in reply.text for reply in replies)
     assert [limit(call.json) > 500 for call in backend.model_calls] == [False, True, True]
     assert replies[0].text.count("Hm.") == replies[1].text.count("Hm.")
+
+
+def test_a_short_thought_costs_no_second_call(serve, backend):
+    backend.will_stream(events.delta(reasoning="Hm."), 0.02, *events.chat_stream("Lima"))
+    assert "Lima" in serve("max_tokens: 300").chat(stream=True).text
+    assert len(backend.model_calls) == 1
 
 
 def test_a_request_that_cannot_be_sent_twice_has_headroom_from_the_start(serve, backend):

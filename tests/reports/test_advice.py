@@ -121,7 +121,8 @@ def test_json_that_the_plain_cap_cut_off_is_pointed_out_until_it_has_its_own(ser
 
     as_json = {"response_format": {"type": "json_object"}}
     assert advice_under("max_tokens: 20") == []
-    (advice,) = advice_under("max_tokens: 20", **as_json)
+    assert advice_under("max_tokens: 20", **as_json) == []
+    (advice,) = advice_under("max_tokens: 20, max_structured_tokens: false", **as_json)
     assert "cut off 1 of 1 " in advice["text"]
     assert yaml.safe_load(advice["yaml"])["rules"][0]["max_structured_tokens"] == 4000
     assert advice_under("max_tokens: 20, max_structured_tokens: 4000", **as_json) == []

@@ -52,8 +52,8 @@ def test_a_cap_spares_short_answers_and_reasoning(whatif):
 
 def test_json_is_predicted_under_its_own_cap(whatif):
     records = [record(output_tokens=500, structured=True), record(output_tokens=500)]
-    assert whatif("max_tokens: 50", records)["predicted"]["cut_off_share"] == 1
-    assert whatif("max_tokens: 50, max_structured_tokens: 900")["predicted"]["cut_off_share"] == 0.5
+    assert whatif("max_tokens: 50", records)["predicted"]["cut_off_share"] == 0.5
+    assert whatif("max_tokens: 50, max_structured_tokens: 90")["predicted"]["cut_off_share"] == 1
 
 
 @pytest.mark.parametrize(

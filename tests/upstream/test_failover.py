@@ -118,7 +118,8 @@ def test_levers_are_planned_afresh_for_the_model_that_takes_over(serve, backend,
         f"other: {{kind: anthropic, url: '{claude.url}'}}}}"
     )
     rule = (
-        "max_tokens: 50, fallback: small, retrieval: {source: search}, moderation: {backend: main}"
+        "max_structured_tokens: 50, fallback: small, retrieval: {source: search},"
+        " moderation: {backend: main}"
     )
     backend.will_answer({}, 500)
     response = serve(rule, big="reasoning: true", small="backend: other", extra=backends).chat(
