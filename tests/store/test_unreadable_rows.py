@@ -9,7 +9,7 @@ import time
 import pytest
 import redis
 
-from gateway.records.record import encode_record
+from gateway.records.record import encode_record, new_record
 from gateway.records.rollup import Rollup
 from gateway.reports.summary import build_report
 from gateway.settings import Settings
@@ -66,7 +66,9 @@ def test_unreadable_records_are_counted_before_and_after_they_are_rolled_up(stor
 
 
 def test_a_record_that_is_not_even_json_is_counted_and_expires(store):
-    stored(store, [lost := record()], roll_up=False)
+    lost = record()
+    lost.id = new_record(lost.at, "", "").id  # which is then all that tells its time
+    stored(store, [lost], roll_up=False)
     overwrite(store, "records", b'\xff{"at":1.2.3')
     history = stored(store, [record()])
     assert counts(history)[0] == {"a": 1}
