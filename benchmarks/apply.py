@@ -61,6 +61,7 @@ async def try_advice(name: str, proxy: Server, targets: Targets) -> list[str]:
     await traffic(1)
     untouched = (await report_of(proxy, BYSTANDER))["levers"].keys()
     command = ["apply", f"{team.lever}-{name}", "--policy", proxy.folder / "policy.yaml", "-y"]
+    command += ["--share", "50%", "--judge", "equal"]  # so that so few requests measure the gain
     env = os.environ | {"GATEWAY_DATA_DIR": str(proxy.folder)}
     await asyncio.to_thread(
         subprocess.run,

@@ -45,8 +45,8 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     except AlreadyMadeError as error:
         print(error)
         return 0
-    if change.ends_trial:
-        _require_passed_trial(settings, team.team, advice)
+    if change.ended_trial:
+        _require_passed_trial(settings, team.team, change.ended_trial)
     edited = file.compile(change.text)
     _refuse_stopped_levers(settings, edited, team.team, change.rule)
     print(printable(f"{advice.title}, for team {team.team}. {advice.gain.text}"), end="\n\n")
@@ -92,13 +92,16 @@ def _find(history: History, wanted: str, since_s: float | None) -> tuple[TeamRep
     raise CommandError(f"there is no advice {wanted!r}. {where_nothing_was(history, name)}")
 
 
-def _require_passed_trial(settings: Settings, team: str, advice: Advice) -> None:
-    states = {trial.state for trial in read_trials(settings, team) if trial.rule == advice.rule}
+def _require_passed_trial(settings: Settings, team: str, rule: str) -> None:
+    trials = [trial for trial in read_trials(settings, team) if trial.rule == rule]
+    states, finish = {trial.state for trial in trials}, f"`gateway trials --finish {rule}`"
     if "stopped" in states:
-        remedy = f"run `gateway trials --finish {advice.rule}` first"
-        raise CommandError(printable(f"the rule's last trial was stopped; {remedy}"))
+        raise CommandError(printable(f"the rule's last trial was stopped; run {finish} first"))
     if states != {"passed"}:
         raise CommandError("the rule's present trial has to pass first; see `gateway trials`")
+    if any(trial.blocked_by for trial in trials):
+        said = f"the rule's present trial is blocked; mend that, or end it with {finish}"
+        raise CommandError(printable(said))
 
 
 def _refuse_stopped_levers(settings: Settings, edited: Policy, team: str, rule: str) -> None:

@@ -161,6 +161,7 @@ def _explain(plan: Plan[Request], record: Record, earlier_rules: list[Json]) -> 
         "levers": {
             name: {"tag": tags.get(name), "reason": why} for name, why in plan.reasons.items()
         },
+        "observed": record.observed,
         "url": f"{model.backend.replicas[0]}{planned.path}",
         "request": _body_of(plan),
     }
@@ -191,6 +192,8 @@ def _as_text(explanation: Json, /) -> str:
     for name, decision in explanation["levers"].items():
         tag = f"{name}={decision['tag']}" if decision["tag"] else name
         lines.append(f"{tag:<16} {decision['reason']}")
+    if observed := ", ".join(f"{name}={tag}" for name, tag in explanation["observed"].items()):
+        lines += ["", f"If the rule did not only observe, the request would get {observed}."]
     if not explanation["levers"]:
         lines.append("No lever is on for this request.")
     return "\n".join([*lines, "", f"POST {explanation['url']}", _as_json(explanation["request"])])

@@ -22,7 +22,7 @@ from gateway.policy.levers import Control
 from gateway.policy.match import matches_any
 from gateway.policy.problems import suggestion
 from gateway.policy.team_rule import REMOVE, set_for_team
-from gateway.policy.trial_checks import levers_on_trial
+from gateway.policy.trial_checks import levers_on_trial, sections_of
 from gateway.reports.formatting import printable
 from gateway.reports.terminal import plain_console, print_trial
 from gateway.reports.trials import NO_TRIALS
@@ -46,6 +46,9 @@ class _Status(NamedTuple):
     @property
     def state(self) -> str:
         return "stopped" if self.holds else self.run.state if self.run else "running"
+
+    def has_verdict_on(self, lever: Lever) -> bool:
+        return self.state == "passed" or any(lever in hold.levers for hold in self.holds)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -107,8 +110,10 @@ def _finish(arguments: argparse.Namespace, settings: Settings) -> int:
         raise CommandError("only some of the rule's teams have a verdict; choose one with --team")
     changes = _finishing(rule, status, file)
     text, name = set_for_team(file, rule, None if is_for_all else status.team, changes)
+    edited = file.compile(text)
+    _refuse_ending_others(rule, file.policy, edited, runs)
     # A lever that has passed alone must not be kept off by a stop that it once shared with others.
-    stops.apply_to(file.compile(text))
+    stops.apply_to(edited)
     holds = (hold for each in statuses for hold in stops.holds.get((name, each.team), ()))
     outdated = [hold.run for hold in holds if status.state == "passed"]
     if others := sorted({r for run in outdated if run.stop for r in run.stop.rules} - {name}):
@@ -129,6 +134,24 @@ def _finish(arguments: argparse.Namespace, settings: Settings) -> int:
     asyncio.run(_dismiss(outdated, settings))
     print(f"Wrote {file.path}. A gateway that serves it follows within a second.")
     return 0
+
+
+def _refuse_ending_others(rule: Rule, policy: Policy, edited: Policy, runs: list[Run]) -> None:
+    """A trial in `defaults` is also that of the rules that inherit it."""
+    if rule is not policy.rules[-1]:
+        return
+    now = {other.name: other.levers for other in edited.rules}
+    for other in policy.rules[:-1]:
+        tried, after = levers_on_trial(other.levers), now.get(other.name, other.levers)
+        left = [x for x in tried if x.is_on(after) and x not in levers_on_trial(after)]
+        statuses = _statuses(other, policy, None, runs, Stops()) if left else []
+        if unproven := [x.name for x in left if not all(s.has_verdict_on(x) for s in statuses)]:
+            raise CommandError(
+                printable(
+                    f"rule '{other.name}' inherits this trial and has no verdict on"
+                    f" {', '.join(unproven)}; wait for one, or give that rule a `trial` of its own"
+                )
+            )
 
 
 def _finishing(rule: Rule, status: _Status, file: PolicyFile) -> dict[str, Any]:
@@ -154,6 +177,10 @@ def _finishing(rule: Rule, status: _Status, file: PolicyFile) -> dict[str, Any]:
                     changes[section] = value
                 elif earlier is None or isinstance(earlier, dict):
                     changes[section] = (earlier or {}) | {inner: value}
+    budget = rule.levers.budget
+    borrows_from_route = budget and "faster_model" in budget.steps and not budget.model
+    if borrows_from_route and "route" in changes:
+        changes.setdefault("budget", {"model": rule.levers.faster_model})
     return changes
 
 
@@ -163,7 +190,7 @@ def _without(
     """The values with which the rule does what the control did."""
     given = control.model_dump(exclude_unset=True)
     if lever.is_set_in(given):
-        section = {key.partition(".")[0] for key in lever.keys}
+        section = sections_of([lever])
         return [(key, _as_written(key, value)) for key, value in given.items() if key in section]
     if lever.keys == CAP_KEYS and rule.fallback_caps.structured_cap:
         is_inherited = False  # the cap of `defaults` is to hold again

@@ -38,6 +38,8 @@ def apply_cap(plan: Plan[Generation]) -> None:
         plan.decide("cap", tag, f"the client's limit of {theirs} is within the rule's")
     else:
         limit, plan.limit_is_the_caps, plan.limit_is_ours = ours, True, theirs is None
+        is_chosen = cap in (plan.levers.max_tokens, plan.levers.max_structured_tokens)
+        plan.limit_is_default = plan.limit_is_ours and not is_chosen
         answer = "answer" if cap == plan.levers.max_tokens else "structured answer"
         plan.decide("cap", str(cap), f"the {answer} is limited to {cap} tokens{room}")
     plan.limit = limit

@@ -67,6 +67,7 @@ class Plan(Generic[R]):
         self.answer_limit: int | None = None  # a lower one for the visible part, beside reasoning
         self.limit_is_the_caps = False  # the client's own, if it sent one, was higher
         self.limit_is_ours = False  # the client sent none
+        self.limit_is_default = False  # the generous one for structured answers, which nobody chose
         self.limit_is_doubled = False  # `max_tokens` was added beside `max_completion_tokens`
         self.learned_profile: Profile | None = None  # the model's, with what this team has seen
         # Adds what retrieval found, which comes after planning, to this or another plan.

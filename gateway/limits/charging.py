@@ -32,6 +32,7 @@ async def charge_request(
         if attempt and request.body.get("background"):  # its usage comes when nobody is here
             relayed = max(relayed, attempt.reply.sent_limit or _BACKGROUND_TOKENS)
         used = (record.input_tokens or estimate) + (record.output_tokens or relayed)
+        used += ended.extra_tokens
         settle(used if reached_model or is_sent_later or record.outcome == "abandoned" else 0)
 
     exchange.after(After.SHARE, correct)

@@ -9,7 +9,7 @@ from typing import Any, get_args
 from gateway.errors import GatewayError
 from gateway.lru import LRU
 from gateway.policy.addresses import Address
-from gateway.policy.guards import with_stricter_caps, with_stricter_guards
+from gateway.policy.guards import CAP_KEYS, with_stricter_caps, with_stricter_guards
 from gateway.policy.headers import HeaderFilter
 from gateway.policy.levers import Levers
 from gateway.policy.match import (
@@ -131,6 +131,10 @@ class Rule:
     def control(self) -> Levers:
         """Its levers without those on trial."""
         return control_of(self.levers, self.fallback_caps) if self.levers.trial else self.levers
+
+    @property
+    def has_own_cap(self) -> bool:
+        return not self.own.model_fields_set.isdisjoint(CAP_KEYS)
 
     @property
     def only_observes(self) -> bool:
@@ -332,15 +336,19 @@ class Policy:
         places = sorted({*by_team.get(team, ()), *by_team[None]})
         ours = [r for r in map(self.rules.__getitem__, places) if matches_any(team, r.match.team)]
         rules: list[Rule] = []
-        passed_over: list[Rule] = []
         for rule in ours:
-            (rules if any(map(rule.is_for, spellings)) else passed_over).append(rule)
-            if rules and rules[-1] is rule and not (rule.conditions or rule.only_observes):
-                break
-        is_named = len(spellings) > 1 or any("*" not in rule.match.model for rule in rules)
+            if any(map(rule.is_for, spellings)):
+                rules.append(rule)
+                if not (rule.conditions or rule.only_observes):
+                    break
+        is_named = len(spellings) > 1 or any(
+            not any(map(is_glob, rule.match.model)) and self._may_be_served_by(rule, model.backend)
+            for rule in rules
+        )
         if not is_named and self._may_be_any_model(model):
-            for other in passed_over:
-                if not other.conditions and self._may_be_served_by(other, model.backend):
+            for other in enforced_rules(tuple(ours), team):
+                is_for_some = not (other.conditions or "*" in other.match.model)
+                if is_for_some and self._may_be_served_by(other, model.backend):
                     rules = [rule.with_guards_of(other) for rule in rules]
         return tuple(rules)
 

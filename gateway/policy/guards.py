@@ -39,6 +39,8 @@ def _stricter(ours: Moderation | None, theirs: Moderation | None) -> Moderation 
             thresholds[name] = stricter.thresholds[name]
     return ours.model_copy(
         update={
+            # Nobody knows which of two checkers is the stricter, so the other's stays.
+            **{key: getattr(theirs, key) for key in ("backend", "kind", "model")},
             "output": ours.output or theirs.output,
             "on_error": "block" if "block" in (ours.on_error, theirs.on_error) else "allow",
             "ignore": tuple(name for name in ours.ignore if name in theirs.ignore),

@@ -75,13 +75,14 @@ def _shadowing(
     rule: Rule, teams: Collection[str], taken: Mapping[str, list[Rule]], names: Mapping[str, Model]
 ) -> Rule | None:
     """An earlier rule that takes this one's requests, if earlier rules take them all."""
-    found = None
+    found, has_guards = None, rule.has_own_cap or rule.own.moderation is not None
     named = rule.match.team
     for team in (t for t in teams if matches_any(t, named)) if any(map(is_glob, named)) else named:
         earlier = [
             r
             for r in (*taken.get(team, ()), *taken.get("*", ()))
             if covers(r.match.team, team) and implies(rule.conditions, r.conditions)
+            if not (r.only_observes and has_guards)  # it keeps them in force
         ]
         for model in rule.match.model:
             listed = names.get(model)

@@ -1,10 +1,10 @@
 """Which levers a rule has on trial, what its control is, and what can be wrong with that."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from gateway.levers.catalog import ANSWER_CHANGING, CATALOG, Lever, switched_off, with_key
 from gateway.policy.guards import with_caps_of
-from gateway.policy.levers import Levers
+from gateway.policy.levers import Control, Levers
 from gateway.policy.problems import suggestion
 
 CAP = CATALOG["cap"]
@@ -18,13 +18,12 @@ def with_trial_levers_named(merged: Levers, own: Levers, defaults: Levers | None
     """
     trial = merged.trial
     if trial and not trial.levers:
-        written = own.model_dump(exclude_unset=True) | trial.control.model_dump(exclude_unset=True)
+        written = own.model_dump(exclude_unset=True)
+        written |= own.trial.control.model_dump(exclude_unset=True) if own.trial else {}
         names = {name for name, lever in ANSWER_CHANGING.items() if lever.is_set_in(written)}
-        inherited = {lever.name for lever in levers_on_trial(defaults)} if defaults else set()
-        sets_cap = CAP.name in names
-        names |= inherited
-        if sets_cap and own.trial is None:
-            names.remove(CAP.name)
+        is_cap_a_guard = CAP.name in names and own.trial is None
+        names |= {lever.name for lever in levers_on_trial(defaults)} if defaults else set()
+        names -= {CAP.name} if is_cap_a_guard else set()
         merged = with_key(merged, "trial.levers", tuple(sorted(names)))
     return merged if levers_on_trial(merged) else merged.model_copy(update={"trial": None})
 
@@ -45,7 +44,17 @@ def control_of(levers: Levers, inherited: Levers) -> Levers:
         control = with_caps_of(control, inherited)
     if control.faster_model != levers.faster_model:  # a budget borrows it from the route
         control = with_key(control, "budget.model", levers.faster_model)
-    return control.overridden_by(levers.trial.control) if levers.trial else control
+    if levers.trial is None:
+        return control
+    # A control from `defaults` may have values for levers that this rule does not try.
+    given = levers.trial.control
+    keys = given.model_fields_set & sections_of(tried)
+    return control.overridden_by(Control.model_construct(**{k: getattr(given, k) for k in keys}))
+
+
+def sections_of(levers: Iterable[Lever]) -> set[str]:
+    """The keys of a rule that hold these levers."""
+    return {key.partition(".")[0] for lever in levers for key in lever.keys}
 
 
 def _is_given(lever: Lever, levers: Levers) -> bool:
@@ -71,7 +80,7 @@ def faults_of_trial(written: Levers, merged: Levers, *, is_rule: bool) -> Iterat
             yield "moderation cannot be on trial, since the control would go unchecked"
         elif is_rule and CATALOG[name] not in levers_on_trial(merged):
             yield f"the lever '{name}' is not on in this rule; set {CATALOG[name].keys[0]}"
-    tried = {key.partition(".")[0] for lever in levers_on_trial(merged) for key in lever.keys}
+    tried = sections_of(levers_on_trial(merged))
     if not is_rule or merged.mode == "observe":
         return
     for key in sorted(written.trial.control.model_fields_set - tried):

@@ -75,6 +75,7 @@ class Exchange:
         self.plan: Plan[Request] | None = None
         self.call: Call | None = None
         self.attempt: Attempt | None = None
+        self.extra_tokens = 0  # of a call that was given up, which count against its limits too
         self.keeps_answer = False  # reassemble it even for a stream
         self.draw: int | None = None  # its conversation's, which decides its arm in a trial
         self.is_second_best = False  # something failed or was given up on the way to its answer

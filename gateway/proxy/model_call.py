@@ -13,6 +13,7 @@ from gateway.proxy.refusals import left_out
 from gateway.proxy.responder import Responder
 from gateway.records.generation import steady_rate
 from gateway.records.measures import AT_THE_LIMIT
+from gateway.records.record import extra_call
 from gateway.records.timeline import now
 from gateway.upstream.attempt import Attempt
 from gateway.upstream.dispatch import Dispatch
@@ -91,6 +92,8 @@ class ModelCall:
         exchange, sent, calls = self._exchange, first.target.plan, self.record.attempts
         first.finish()
         first.call.close()
+        self._dispatch.bill(first, bill := extra_call("cap", self.record))
+        exchange.extra_tokens += (bill.input_tokens or 0) + (bill.output_tokens or 0)
         model = sent.model if sent.is_moved and not sent.is_routed else None
 
         def plan_again() -> Plan[Generation]:

@@ -42,7 +42,7 @@ class Change:
     is_trial: bool
     share: float
     judge: str
-    ends_trial: bool  # the rule has one already, which must have passed
+    ended_trial: str | None  # the rule whose trial this replaces, which must have passed
 
 
 def add_diffs(report: Report, snapshot: Snapshot, path: Path) -> None:
@@ -68,7 +68,7 @@ def add_diffs(report: Report, snapshot: Snapshot, path: Path) -> None:
                 advice.check = str(error)
             else:
                 advice.diff = change.diff
-                if change.ends_trial:
+                if change.ended_trial:
                     advice.check = (
                         f"{advice.check} The rule's present trial has to pass first, and its levers"
                         " then stay on for all."
@@ -106,7 +106,8 @@ def change_for(
     except PolicyError as error:
         raise EditError(f"The policy would not be valid: {error.problems[0].message}.") from None
     diff = diff_for_team(file.text, text, team.team, file.path.name)
-    return Change(text, diff, name, is_trial, share, judge, is_trial and bool(rule.levers.trial))
+    ended_trial = rule.name if is_trial and rule.levers.trial else None
+    return Change(text, diff, name, is_trial, share, judge, ended_trial)
 
 
 def _rule_of(file: PolicyFile, team: str, advice: Advice) -> Rule:

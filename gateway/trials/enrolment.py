@@ -36,7 +36,7 @@ class Enrolment:
         ledger = self.ledger
         if not ((rule.levers.trial or ledger.stops.runs) and isinstance(request, Generation)):
             return rule.levers
-        holds, record = ledger.holds_on(rule, exchange.team), exchange.record
+        holds, record = ledger.holds_on(rule, exchange.team, exchange.policy), exchange.record
         arms = _arms_of(rule, holds)
         trial = ledger.trial_for(rule, exchange.team, exchange.policy)
         if trial is None or not (trial.is_live and trial.run):

@@ -19,6 +19,8 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from gateway.policy.compiled import Policy, Rule
 from gateway.policy.live import LivePolicy
 from gateway.store.base import StoreError
@@ -72,9 +74,10 @@ class Ledger:
         self._follow_policy()
         return self._by_rule.get((rule.name, team)) if policy.rules is self._policy.rules else None
 
-    def holds_on(self, rule: Rule, team: str) -> list[Hold]:
+    def holds_on(self, rule: Rule, team: str, policy: Policy) -> list[Hold]:
         self._follow_policy()
-        return self.stops.holds.get((rule.name, team), [])
+        holds = self.stops.holds if policy.rules is self._policy.rules else self._earlier_holds
+        return holds.get((rule.name, team), [])
 
     def runs(self) -> list[Run]:
         """As they are to be shown."""
@@ -138,6 +141,7 @@ class Ledger:
 
     def _adopt(self, policy: Policy) -> None:
         earlier, self.trials, self._by_rule = self.trials, {}, {}
+        self._earlier_holds = self.stops.holds  # for requests that arrived before the edit
         self._policy, self._teams = policy, frozenset(policy.team_names)
         for design in designs_in(policy):
             trial = earlier.get(design.id)
@@ -323,6 +327,8 @@ class Ledger:
                     self._apply_stops()
             for run_id in list(self._unsaved_locally):
                 run = self.stops.runs[run_id]
+                if run_id not in self._unsaved:  # the store has its notices, and sends them once
+                    run = replace(run, notices=[])
                 await change_row(self._local, run.trial_id, partial(_keep_stop, run))
                 self._unsaved_locally.discard(run_id)
         except StoreError as error:

@@ -27,7 +27,7 @@ from gateway.trials.arms import CONTROL, ON, conversation_key
 from gateway.trials.design import Design
 from gateway.trials.judge import REPLY_TOKENS, Judge, JudgeError, model_judge, url_judge
 from gateway.trials.second_calls import SecondCalls, expected_tokens, side_of, used_tokens
-from gateway.trials.trial import Trial
+from gateway.trials.trial import PairUnderWay, Trial
 from gateway.upstream.attempt import Attempt
 from gateway.upstream.dispatch import Dispatch
 from gateway.upstream.failures import may_send_a_copy
@@ -92,7 +92,7 @@ class Pairs:
         if plan.is_as_sent or (exchange.is_second_best and not is_own_step):
             trial.skip_pair(exposure.SECOND_BEST)
         elif not self._calls.start(exchange.team, pair):
-            trial.skip_pair(exposure.JUDGE_SLOW if trial.comparer.judging else exposure.BUSY)
+            _skip_for_delay(trial)
 
     async def _pair(self, trial: Trial, arms: Arms, exchange: Exchange, served: Attempt) -> None:
         design, bill, request = trial.design, _Bill(), served.target.plan.origin.request
@@ -119,13 +119,18 @@ class Pairs:
         except StoreError:
             trial.skip_pair(exposure.STORE_AWAY)
             raise
+        pair = None if is_probe else trial.begin_pair(conversation)
         try:
             if judge and is_probe:
                 await self._probe(trial, judge, served)
+            elif pair is None:
+                _skip_for_delay(trial)
             elif second := await self._second_answer(trial, exchange, other, expected, bill):
                 on, control = (served, second) if exchange.record.arm == ON else (second, served)
-                await self._compare(trial, exchange, judge, conversation, on, control)
+                await self._compare(trial, exchange, judge, pair, on, control)
         finally:
+            if pair:
+                trial.end_pair(pair)
             await self._store.spend(design.id, bill.tokens - reserved, None)
 
     async def _plan_other_arm(
@@ -178,7 +183,7 @@ class Pairs:
         trial: Trial,
         exchange: Exchange,
         judge: Judge | None,
-        conversation: str,
+        pair: PairUnderWay,
         on: Attempt,
         control: Attempt,
     ) -> None:
@@ -187,7 +192,7 @@ class Pairs:
         has_failed = trial.run is not None and trial.run.evidence.judge == "failed"
         started = time.monotonic()
         compared = await trial.comparer.compare(judge, request, *answers, must_plant=has_failed)
-        trial.add_pair(compared, conversation)
+        pair.compared = compared
         if compared.is_judged or compared.trouble:
             _note_judge(trial, compared.trouble, started)
         for name, attempt in ((ON, on), (CONTROL, control)):
@@ -283,6 +288,10 @@ def _may_repeat(request: Generation) -> bool:
     if isinstance(request, Conversation) and request.continues_stored_state:
         return False
     return may_send_a_copy(request)
+
+
+def _skip_for_delay(trial: Trial) -> None:
+    trial.skip_pair(exposure.JUDGE_SLOW if trial.comparer.judging else exposure.BUSY)
 
 
 def _has_had_enough(trial: Trial, conversation: str) -> bool:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gateway.levers.catalog import CATALOG, Lever
 from gateway.policy.compiled import Policy, Rule, enforced_rules
-from gateway.policy.guards import CAP_KEYS, with_stricter_caps
+from gateway.policy.guards import with_stricter_caps
 from gateway.policy.levers import Control, Levers, Rerank, Retrieval, Trial
 from gateway.policy.match import canonical_name, matches_any
 from gateway.policy.trial_checks import CAP, control_of, levers_on_trial
@@ -75,12 +75,14 @@ class Stops:
             stop = None if run.is_dismissed else before or _recovered(run, policy)
             if stop is None:
                 continue
-            rules = {}
+            rules, match = {}, stop.match
             for rule in _rules_of(run.terms.team, policy):
                 if hold := _hold(run, stop, rule, policy):
                     self.holds.setdefault((rule.name, run.terms.team), []).append(hold)
                     rules[rule.name] = hold.ends_trial
-            run.stop = replace(stop, rules=rules)
+                    if len(rules) == 1 and rule.name in stop.rules:
+                        match = _match_digest(rule)  # so that it is known after a later rename
+            run.stop = replace(stop, rules=rules, match=match)
             if run.stop != before:
                 changed.append(run)
         return changed
@@ -110,7 +112,7 @@ def stop_of(run: Run, rule: Rule, tried: Iterable[Lever], policy: Policy) -> Sto
     digests, trial = model_digests(policy), rule.written.trial
     is_known = all(name in policy.models and digests[name] == d for name, d in run.models.items())
     return Stop(
-        levers={lever.name: _fingerprint(lever, rule.levers, policy) for lever in tried},
+        levers={lever.name: _fingerprint(lever, rule, policy) for lever in tried},
         models={name: _served_as(name, policy) for name in run.models} if is_known else {},
         control=trial.control.model_dump(exclude_unset=True) if trial else {},
         match=_match_digest(rule),
@@ -148,28 +150,29 @@ def _hold(run: Run, stop: Stop, rule: Rule, policy: Policy) -> Hold | None:
     if not _is_for_models(stop, rule, policy):
         return None
     same, on_trial = _same_levers(stop, rule, policy), levers_on_trial(rule.levers)
-    if len(same) < len(stop.levers):  # another set of levers, which may have a trial of its own
-        same = [lever for lever in same if lever not in on_trial]
-    is_its_rule = rule.name in stop.rules or _match_digest(rule) == stop.match
+    is_its_rule = rule.name in (run.terms.rule, *stop.rules) or _match_digest(rule) == stop.match
+    if len(same) < len(stop.levers):
+        # Any one of them may have done the harm, so here it needs a trial of its own.
+        same = [lever for lever in same if is_its_rule and lever not in on_trial]
     held = tuple(
         lever for lever in same if lever in on_trial or _may_hold(lever, rule, is_its_rule)
     )
     if not held:
         return None
     ends_trial = any(lever in on_trial for lever in held)
-    return Hold(run, held, _control(stop, held, policy), ends_trial)
+    return Hold(run, held, _control(stop, policy), ends_trial)
 
 
 def _may_hold(lever: Lever, rule: Rule, is_its_rule: bool) -> bool:
     """In another rule a cap is a guard, and a lever that is off was never on to be brought back."""
     if lever is CAP:
-        return is_its_rule and not rule.own.model_fields_set.isdisjoint(CAP_KEYS)
+        return is_its_rule and rule.has_own_cap
     return lever.is_on(rule.levers) or is_its_rule
 
 
 def _same_levers(stop: Stop, rule: Rule, policy: Policy) -> list[Lever]:
     levers = ((CATALOG[name], was) for name, was in stop.levers.items() if name in CATALOG)
-    return [lever for lever, was in levers if _fingerprint(lever, rule.levers, policy) == was]
+    return [lever for lever, was in levers if _fingerprint(lever, rule, policy) == was]
 
 
 def _is_for_models(stop: Stop, rule: Rule, policy: Policy) -> bool:
@@ -181,8 +184,9 @@ def _is_for_models(stop: Stop, rule: Rule, policy: Policy) -> bool:
     return not served or any(map(rule.is_for, models))
 
 
-def _fingerprint(lever: Lever, levers: Levers, policy: Policy) -> str:
+def _fingerprint(lever: Lever, rule: Rule, policy: Policy) -> str:
     """It is the same after any rename. Keys at their defaults are left out, so new ones are too."""
+    levers = rule.own if lever is CAP and rule.has_own_cap else rule.levers
     written: Any = levers.model_dump(mode="json", exclude_defaults=True)
     settings = {}
     for key in (*lever.keys, *lever.settings, *_SETTINGS.get(lever.name, ())):
@@ -202,6 +206,8 @@ def _essence(key: str, value: Any, policy: Policy) -> Any:
     if isinstance(value, list):
         entries = [_essence(key, entry, policy) for entry in value]
         return entries if key in ("steps", "fallback") else sorted(entries)
+    if key.endswith("source") and (source := policy.sources.get(value)):
+        return f"{source.kind} {source.id or source.url or (source.path and source.path.name)}"
     return _served_as(value, policy) if key in _NAME_A_MODEL else value
 
 
@@ -214,10 +220,9 @@ def _match_digest(rule: Rule) -> str:
     return digest(rule.match.model_dump(exclude={"team"}, exclude_defaults=True))
 
 
-def _control(stop: Stop, held: Iterable[Lever], policy: Policy) -> Control:
-    """The stored values for these levers. They were valid when they were written."""
-    sections = {key.partition(".")[0] for lever in held for key in lever.keys}
-    values = {key: value for key, value in stop.control.items() if key in sections}
+def _control(stop: Stop, policy: Policy) -> Control:
+    """The stored values were valid once, but may name what the policy no longer has."""
+    values = dict(stop.control)
     if retrieval := dict(values.pop("retrieval", None) or {}):
         rerank, retrieval["source"] = retrieval.get("rerank"), tuple(retrieval.get("source", ()))
         if not (retrieval["source"] and policy.sources.keys() >= set(retrieval["source"])):

@@ -1,5 +1,8 @@
 """One team's trial in one worker: the share in force, and what has been seen but not yet stored."""
 
+from collections import deque
+from dataclasses import dataclass
+
 from msgspec.structs import replace
 
 from gateway.records.record import Record
@@ -11,6 +14,14 @@ from gateway.trials.signals import Arm
 from gateway.trials.state import Findings, Paired, Run
 
 _BATCH = 256  # records are measured together, which takes a fraction of the time
+_MOST_WAITING = 64  # pairs
+
+
+@dataclass
+class PairUnderWay:
+    conversation: str
+    is_over: bool = False
+    compared: Compared | None = None  # it stays None if no pair comes of it
 
 
 class Trial:
@@ -32,6 +43,7 @@ class Trial:
         self.probe_judge_at: float | None = None  # set while the judge gives no opinions
         self.records: list[Record] = []
         self._unpaired = 0.0
+        self._under_way: deque[PairUnderWay] = deque()
 
     def follow(self, run: Run) -> None:
         if self.run and self.run.id != run.id and self.run.state == "stopped":
@@ -61,9 +73,24 @@ class Trial:
         self.found.unpaired += requests
         self._count_unpaired(requests)
 
-    def add_pair(self, compared: Compared, conversation: str) -> None:
-        self.found.pairs.append(Paired(compared, conversation, self.found.unpaired))
-        self.found.unpaired, self.has_news, self.is_urgent = 0, True, True
+    def begin_pair(self, conversation: str) -> PairUnderWay | None:
+        """None while too many wait behind a slow one."""
+        if len(self._under_way) >= _MOST_WAITING:
+            return None
+        self._under_way.append(pair := PairUnderWay(conversation))
+        return pair
+
+    def end_pair(self, pair: PairUnderWay) -> None:
+        """Pairs count in the order in which they began.
+
+        Equal answers need no judge, so they would otherwise pass a lever while the rest wait.
+        """
+        pair.is_over, found = True, self.found
+        while self._under_way and self._under_way[0].is_over:
+            first = self._under_way.popleft()
+            if first.compared:
+                found.pairs.append(Paired(first.compared, first.conversation, found.unpaired))
+                found.unpaired, self.has_news, self.is_urgent = 0, True, True
 
     def skip_pair(self, cause: str) -> None:
         self.found.skipped[cause] = self.found.skipped.get(cause, 0) + 1

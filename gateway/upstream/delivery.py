@@ -17,7 +17,9 @@ from gateway.wire.request import LIMIT_FIELDS, Generation
 STREAM: Final = "stream"
 STREAM_OPTIONS: Final = "stream_options"
 SECOND_LIMIT: Final = "max_tokens"
+DEFAULT_LIMIT: Final = "structured_limit"
 
+_A_SIZE: Final = re.compile(r"\d,?\d{3}")
 _NAMES_STREAM: Final = re.compile(r"\bstream(ing|ed)?\b", re.IGNORECASE)
 
 
@@ -35,6 +37,8 @@ class Delivery:
         # A cap is metered on the stream, so that stays even where the edits were taken back.
         if STREAM_OPTIONS in plan.refused_edits or (plan.is_as_sent and plan.limit is None):
             self._do_without_options()
+        if plan.limit_is_default and DEFAULT_LIMIT in plan.refused_edits and self.streams:
+            self._sends_limit = False
 
     def body(self) -> Json:
         request, model = self._plan.request, self._plan.model
@@ -62,6 +66,8 @@ class Delivery:
             return False
         if self._doubles_limit and SECOND_LIMIT in _said(refusal):
             self._doubles_limit, self.refused = False, SECOND_LIMIT
+        elif self._sends_limit and self._is_default_limit_too_high(refusal):
+            self._sends_limit, self.refused = False, DEFAULT_LIMIT
         elif not self.streams:
             return False
         elif refusal.param != STREAM and self._asks_usage and self._blames_options(refusal):
@@ -96,6 +102,12 @@ class Delivery:
         # A schema's validator may name nothing at all.
         theirs = self._plan.request.body.keys() - {"model", STREAM}
         return refusal.status == 422 and not refusal.param and not any(f in said for f in theirs)
+
+    def _is_default_limit_too_high(self, refusal: GatewayError) -> bool:
+        """Then the backend's own limit is the lower one, and holds with no help from a meter."""
+        said = _said(refusal)
+        is_named = any(field in said for field in LIMIT_FIELDS) or self._blames_limit(refusal)
+        return self._plan.limit_is_default and is_named and bool(_A_SIZE.search(refusal.message))
 
     def _blames_limit(self, refusal: GatewayError) -> bool:
         """Some models refuse the field, and vLLM a limit that takes a prompt past the context."""

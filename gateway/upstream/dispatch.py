@@ -170,14 +170,20 @@ class Dispatch:
         finally:
             attempt.finish()
             call.close()
-            if bill and self._add_record and call.moments.first_token:
-                attempt.note_outcome(bill)
-                if bill.input_tokens is None:  # it was ended before its usage came
-                    bill.input_tokens = estimate_tokens(encode(plan.request.body))
-                    bill.estimated = ["tokens"]
-                bill.model, bill.price = plan.model.name or None, plan.model.price
-                self._add_record(bill)
+            if bill and call.moments.first_token:
+                self.bill(attempt, bill)
         return attempt
+
+    def bill(self, attempt: Attempt, record: Record) -> None:
+        """Store what a call cost that no client got its answer from."""
+        if self._add_record:
+            plan = attempt.target.plan
+            attempt.note_outcome(record)
+            if record.input_tokens is None:  # it was ended before its usage came
+                record.input_tokens = estimate_tokens(encode(plan.request.body))
+                record.estimated = ["tokens"]
+            record.model, record.price = plan.model.name or None, plan.model.price
+            self._add_record(record)
 
     async def send(
         self,

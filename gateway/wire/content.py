@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Final
 
 from gateway.native import paced
-from gateway.wire.jsoncodec import Json, decode
+from gateway.wire.jsoncodec import Json
 from gateway.wire.paths import get_path, objects_in
 from gateway.wire.tools import FUNCTION_CALLS
 
@@ -22,6 +22,8 @@ _FILE_PARTS: Final = (
 _EDITABLE_PARTS: Final = (*TEXT_PARTS, "tool_result")
 _TEXTS_AND_FILES: Final = (*TEXT_PARTS, *_FILE_PARTS, "document", "search_result")
 _DATA_URL: Final = re.compile(r"data:[^,]{0,200};base64,")
+# Surrogates stay as they are written, since alone they cannot be encoded.
+_ESCAPE: Final = re.compile(r"\\u(?![dD][89a-fA-F])([0-9a-fA-F]{4})")
 _NOT_WORDS: Final = frozenset(
     """type role id status name detail media_type cache_control prompt_cache_breakpoint url
     image_url audio_url file_url file_data input_audio encrypted_content signature""".split()
@@ -39,11 +41,11 @@ _PROMPT_FIELDS: Final = frozenset(
     """prompt response_format text output_config output_format prediction chat_template grammar
     guided_choice guided_grammar guided_regex context_management compaction""".split()
 )
-# Those that are read elsewhere, or that no model reads.
-_OTHER_FIELDS: Final = frozenset(
-    """model messages input system instructions suffix tools functions metadata client_metadata
-    user safety_identifier prompt_cache_key cache_salt stop stop_sequences mcp_servers""".split()
-)
+# Those that no model reads.
+_UNREAD_FIELDS: Final = frozenset(
+    """model metadata client_metadata user safety_identifier prompt_cache_key cache_salt stop
+    stop_sequences mcp_servers""".split()
+).union(_SECRETS)
 
 
 def text_of(content: Any) -> str:
@@ -143,20 +145,24 @@ def readable_text(value: Any) -> str:
     return "\n".join(filter(None, found))
 
 
-def readable_fields(body: Json) -> list[str]:
+def readable_fields(body: Json, read_elsewhere: tuple[str | None, ...]) -> list[str]:
     """The same for a request's other fields, such as a schema or a template's variables.
 
     Of a field that is not known, only phrases are taken, since a single word may be a secret.
     """
     texts = []
     for name, value in body.items():
-        if name in _OTHER_FIELDS or name in _SECRETS or not isinstance(value, (str, list, dict)):
+        if (
+            name in _UNREAD_FIELDS
+            or name in read_elsewhere
+            or not isinstance(value, (str, list, dict))
+        ):
             continue
         if name in _FREE_FORM:
             texts.append(readable_text({name: value}))
         elif name not in _PROMPT_FIELDS:
             texts.append("\n".join(filter(_is_phrase, readable_text(value).split("\n"))))
-        elif name != "prompt" or isinstance(value, dict):  # a completion's is its only turn
+        else:
             texts.append(readable_text(value))
     return [text for text in texts if text]
 
@@ -169,11 +175,11 @@ def _collect_readable(value: Any, found: list[str]) -> None:
             _collect_readable(entry, found)
     elif isinstance(value, dict):
         for key, inner in value.items():
-            if key in _SECRETS or (key == "data" and value.get("type") != "text"):
+            if key in _SECRETS:
                 continue
             if key in _FREE_FORM:
                 _collect_free_form(_unescaped(inner) if key == "arguments" else inner, found)
-            elif key == "name" or not (key in _NOT_WORDS or key.endswith("_id")):
+            elif key == "name" or not (key in _NOT_WORDS or _is_id_or_file(key, value)):
                 _collect_readable(inner, found)
             elif isinstance(inner, str) and " " in inner:  # a template may print an id or a role
                 found.append(inner)
@@ -192,14 +198,17 @@ def _collect_free_form(value: Any, found: list[str]) -> None:
             _collect_free_form(inner, found)
 
 
+def _is_id_or_file(key: str, holder: Json) -> bool:
+    kind = holder.get("type")
+    is_image = key == "result" and kind == "image_generation_call"
+    return key.endswith("_id") or (key == "data" and kind != "text") or is_image
+
+
 def _unescaped(arguments: Any) -> Any:
     """A call's arguments are JSON in a string, whose escapes would hide words from a checker."""
-    if not (isinstance(arguments, str) and "\\" in arguments):
+    if not (isinstance(arguments, str) and "\\u" in arguments):
         return arguments
-    try:
-        return decode(arguments)
-    except (ValueError, RecursionError):
-        return arguments
+    return _ESCAPE.sub(lambda found: chr(int(found[1], 16)), arguments)
 
 
 def _is_phrase(text: str) -> bool:

@@ -134,7 +134,10 @@ class Conversation(Generation):
             parts.append(self.body.get(self.system_field))
         # A call that the provider ran holds its result, which is not the model's own text.
         parts += [i for i in paced(self.items) if self.role_of(i) not in skip or "output" in i]
-        return [*readable_fields(self.body), *filter(None, map(readable_text, paced(parts)))]
+        fields = readable_fields(
+            self.body, (self.items_field, self.system_field, "tools", "functions")
+        )
+        return [*fields, *filter(None, map(readable_text, paced(parts)))]
 
     def question_index(self) -> int | None:
         """The place of the user's last turn. Tool results do not count as one."""

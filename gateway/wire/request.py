@@ -205,7 +205,7 @@ class Generation(Request):
 
     def moderated_texts(self, skip: Sequence[str]) -> list[str]:
         """All text that the model reads, but for the kinds that `moderation.skip` lists."""
-        return [*readable_fields(self.body), *self.client_texts()]
+        return [*readable_fields(self.body, ("prompt", "suffix")), *self.client_texts()]
 
     @abstractmethod
     def reply(self, profile: Profile, *, reassemble: bool, limit: int | None) -> Reply:

@@ -203,3 +203,14 @@ def test_a_trial_begins_at_a_tenth_and_its_judge_is_tried_first(run, store, back
     assert {call.json["max_tokens"] for call in backend.model_calls} == {512}
     trial = levers_of(POLICY.read_text(), "a").trial
     assert (trial.share, trial.promote, trial.compare.judge.model) == (0.1, True, "big")
+
+
+def test_a_second_change_waits_for_the_trial_that_the_first_began(run, store):
+    POLICY.write_text(SHARED)
+    plant(store, "effort")
+    assert run("apply", "effort-a", "--policy", POLICY, "--yes", "--judge", "equal")[0] == 0
+    text = POLICY.read_text()
+    for _ in range(3):
+        plant(store, "cap")
+    status, said = run("apply", "cap-a", "--policy", POLICY, "--yes")
+    assert (status, "has to pass first" in said, POLICY.read_text()) == (1, True, text), said

@@ -87,6 +87,13 @@ def test_the_first_request_to_an_unlisted_thinker_gets_its_answer(serve, backend
     assert replies[0].text.count("Hm.") == replies[1].text.count("Hm.")
 
 
+def test_the_call_that_was_given_up_counts_against_the_teams_limit(serve, backend):
+    backend.will_stream(events.ROLE, *events.ending("length", COUNTED | {"prompt_tokens": 5000}))
+    teams = "teams: {a: {keys: key-a, limits: {tokens_per_minute: 3000}}}"
+    gateway = serve("max_tokens: 300", extra=teams)
+    assert [gateway.chat().status_code for _ in range(2)] == [200, 429]
+
+
 def test_a_short_thought_costs_no_second_call(serve, backend):
     backend.will_stream(events.delta(reasoning="Hm."), 0.02, *events.chat_stream("Lima"))
     assert "Lima" in serve("max_tokens: 300").chat(stream=True).text

@@ -6,7 +6,7 @@ import pytest
 
 from gateway.wire.request import LIMIT_FIELDS
 from tests.support import events
-from tests.support.backend import Reply
+from tests.support.backend import Reply, usual_reply
 from tests.support.gateway import REQUESTS, eventually, levers
 from tests.support.policies import Planning, tool, user
 
@@ -124,3 +124,15 @@ def test_a_plain_cap_leaves_a_long_structured_answer_whole(serve, backend, field
 def test_the_generous_default_does_not_keep_a_request_from_a_small_model():
     planning = Planning("max_tokens: 100, route: {simple: small}", small="tools: true")
     assert planning.plan(tools=[tool("f")]).model.name == "small"
+
+
+@pytest.mark.parametrize("fields", [{}, {"stream": True}, {"audio": {"voice": "alloy"}}])
+def test_a_backend_with_a_lower_limit_than_the_default_still_answers(serve, backend, fields):
+    too_high = Reply({"error": {"message": "Range of max_tokens should be [1, 8192]"}}, status=400)
+    backend.routes["/completions"] = lambda call: (
+        too_high if call.json.get("max_tokens", 0) > 8192 else usual_reply(call)
+    )
+    gateway = serve("max_tokens: 400")
+    assert [gateway.chat(tools=[tool("f")], **fields).status_code for _ in range(3)] == [200] * 3
+    assert len(backend.model_calls) == (6 if "audio" in fields else 4)
+    assert (gateway.chat().status_code, backend.last["max_tokens"]) == (200, 400)

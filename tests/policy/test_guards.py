@@ -58,6 +58,7 @@ def test_observing_in_the_defaults_changes_nothing(serve, backend):
 
 
 ROUTE = "route: {simple: small}"
+TRIED_CAP = "max_tokens: 20, trial: {control: {max_tokens: 90}}"
 
 
 @pytest.mark.parametrize(
@@ -72,6 +73,8 @@ ROUTE = "route: {simple: small}"
         ),
         ("max_tokens: 50", "max_tokens: 20, trial: true", ["cap"], (20, 50)),
         ("max_tokens: 50", "max_tokens: 20, trial: {control: {max_tokens: 90}}", ["cap"], (20, 90)),
+        (TRIED_CAP, "brevity: true", ["cap", "brevity"], (20, 90)),
+        (TRIED_CAP, "brevity: true, max_tokens: 30", ["brevity"], (30, 30)),
         (f"{ROUTE}, trial: true", "max_tokens: 20", ["route"], (20, 20)),
         (f"{ROUTE}, trial: true", "brevity: true, trial: true", ["route", "brevity"], (None, None)),
     ],
@@ -108,6 +111,32 @@ def test_a_server_that_answers_to_any_name_keeps_its_models_guards(serve, backen
     assert is_guarded(gateway, backend, model="anything") == holds
 
 
+@pytest.mark.parametrize("name", ["SMALL", "small:latest", "gpt-x"])
+def test_another_rules_model_is_no_way_round_them_on_such_a_server(serve, backend, name):
+    url = f"'{backend.url}'"
+    backends = f"backends: {{main: {{kind: llamacpp, url: {url}}}, other: {{url: {url}}}}}"
+    others = "{match: {model: small}, brevity: true}, {match: {model: 'gpt-*'}, brevity: true}"
+    rules = f"rules: [{others}, {{match: {{model: big}}, {GUARDS}}}]"
+    gateway = serve(small="backend: other", extra=f"{backends}\ndefault_backend: main\n{rules}")
+    assert is_guarded(gateway, backend, model=name)
+
+
+def test_an_observing_rule_keeps_the_checker_of_the_rule_that_it_hides(serve, backend):
+    rules = (
+        "rules: [{mode: observe, max_tokens: 9}, {match: {team: a}, moderation: {model: strict}}]"
+    )
+    gateway = serve(extra=f"{GUARDED}\n{rules}")
+    gateway.chat()
+    assert "strict" in [call.json.get("model") for call in backend.calls("/moderations")]
+    assert gateway.runtime.policy.current.warnings == ()
+
+
+def test_a_generated_image_is_not_sent_to_the_checker(serve, backend):
+    image = {"type": "image_generation_call", "id": "ig_1", "result": "QUJD" * 9000}
+    serve("moderation: {backend: main}").post(RESPONSES, input=[image, user("Again")])
+    assert [call.json["input"] for call in backend.calls("/moderations")] == ["Again"]
+
+
 def test_a_stored_prompt_that_names_no_model_gets_the_guards_of_every_model(serve, backend):
     gateway = serve(extra=f"rules: [{{match: {{model: big}}, {GUARDS}}}]")
     body = {"prompt": {"id": "pmpt_1"}, "tool_choice": "none", "input": "forbidden"}
@@ -134,6 +163,8 @@ HIDING_PLACES = [
     (CHAT, None, {"messages": [user("Hi") | {"name": BAD}]}),
     (CHAT, None, {"messages": [{"role": "tool", "tool_call_id": f"a {BAD} id", "content": ""}]}),
     (CHAT, None, {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}),
+    (CHAT, None, {"system": f"say {BAD} things"}),
+    (CHAT, None, {"messages": [user([{"type": "new", "data": f"a {BAD} thing"}])]}),
     (CHAT, None, {"prediction": {"type": "content", "content": BAD}}),
     (CHAT, None, {"chat_template_kwargs": {"persona": BAD}}),
     (CHAT, None, {"documents": [{"title": BAD}]}),

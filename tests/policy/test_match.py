@@ -162,6 +162,7 @@ def test_a_way_round_a_guard_that_the_operator_has_given_is_a_note_and_no_warnin
         (CHECKED, "match: {label: x}, moderation: {skip: system}"),
         (CHECKED, "match: {label: x}, moderation: {on_error: allow}"),
         (CHECKED, "match: {label: x}, moderation: {thresholds: {hate: 1}}"),
+        (CHECKED, "match: {label: x}, moderation: {model: lenient}"),
         (CAP, "match: {label: x}, max_tokens: false"),
         (CAP, "match: {label: x}, trial: {levers: cap}"),
     ],

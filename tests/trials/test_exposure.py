@@ -89,6 +89,19 @@ def test_equal_answers_do_not_vouch_for_those_that_a_judge_misses(serve, world, 
     assert world.drive([gateway], is_blocked)["share"] == 0.1
 
 
+def test_equal_answers_do_not_overtake_those_that_wait_for_the_judge(serve, world):
+    gateway, release = serve(world.rule(PROMOTED)), threading.Event()
+    world.judge = lambda body: release.wait(30) and honest(body)
+    world.small = lambda answer: "banana" if " 1 " in answer else answer
+    world.ask(gateway)
+    eventually(lambda: world.backend.calls("/judge"))
+    for _ in range(25):
+        world.ask(gateway)
+    assert (trial_of(gateway)["pairs"], trial_of(gateway)["share"]) == (0, 0.1)
+    release.set()
+    eventually(lambda: trial_of(gateway)["quality"]["ties"] > 10)
+
+
 def test_the_share_rises_in_steps(serve, world):
     gateway, shares = serve(world.rule("share: 10%, max_loss: 10%, promote: true")), []
     world.drive(

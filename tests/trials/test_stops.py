@@ -124,6 +124,10 @@ def test_a_stopped_cap_gives_way_to_the_one_before_it_and_is_still_a_guard_elsew
         policy["rules"].insert(0, {"match": {"label": "title"}, "max_tokens": 20})
 
     edit(gateway, change)
+    edit(gateway, lambda policy, _: policy["defaults"].update(max_structured_tokens=900))
+    edit(gateway, lambda policy, _: policy["rules"][1]["match"].update(model="big"))
+    assert levers(gateway.chat())["cap"] == "90"
+    edit(gateway, lambda policy, _: policy["rules"][1].update(name="renamed"))
     assert levers(gateway.chat())["cap"] == "90"
     assert levers(gateway.chat(headers={"x-gateway-label": "title"}))["cap"] == "20"
 
@@ -135,10 +139,13 @@ def own_redis(cleanup, tmp_path):
 
 
 def test_what_a_worker_knows_is_written_back_to_an_emptied_redis(serve, world, own_redis, tmp_path):
-    gateway = stopped(serve, world, settings={"redis_url": own_redis.url})
+    redis = {"redis_url": own_redis.url, "redis_prefix": "gateway"}
+    gateway = stopped(serve, world, settings=redis)
     own_redis.client.flushall()
-    eventually(lambda: own_redis.client.keys("*trials*bodies"))
-    elsewhere = {"redis_url": own_redis.url, "data_dir": tmp_path / "another machine"}
+    eventually(
+        lambda: b"stopped" in b"".join(own_redis.client.hvals("gateway:1:{trials}:1:bodies"))
+    )
+    elsewhere = redis | {"data_dir": tmp_path / "another machine"}
     assert is_off(world, serve(text=gateway.settings.policy.read_text(), settings=elsewhere))
 
 
@@ -228,3 +235,60 @@ def test_one_of_two_stopped_levers_may_pass_alone(serve, world, gateway_command)
     assert gateway_command("trials", "--finish", "main-rule", "--policy", path, "--yes")[0] == 0
     follows_its_file(gateway)
     eventually(lambda: levers(world.ask(gateway)) == {"brevity": "asked"})
+
+
+def test_a_joint_stop_leaves_one_of_its_levers_on_in_another_rule(serve, world):
+    gateway, world.small = serve(f"brevity: true, {world.rule(QUICK)}"), banana
+    world.drive([gateway], state_is("stopped"))
+    other = {"match": {"team": "a", "label": "title"}, "brevity": True}
+    edit(
+        gateway,
+        lambda policy, rule: (
+            policy["rules"].insert(0, other),
+            rule.pop("route"),
+            rule.pop("trial"),
+        ),
+    )
+    assert levers(world.ask(gateway)) == {"trial": "control"}
+    assert levers(world.ask(gateway, headers={"x-gateway-label": "title"})) == {"brevity": "asked"}
+
+
+def test_renaming_a_source_does_not_end_a_stop(serve, world):
+    world.backend.routes["/chat/completions"] = lambda call: Reply(
+        stream=events.chat_stream("Wrong" if b"passage" in call.raw else "Right")
+    )
+    gateway = serve("retrieval: {source: search}, trial: {max_loss: 30%, compare: {share: 100%}}")
+    world.drive([gateway], state_is("stopped"))
+
+    def rename(policy, rule):
+        policy["sources"]["handbook"] = policy["sources"].pop("search")
+        rule["retrieval"]["source"] = "handbook"
+
+    edit(gateway, rename)
+    assert trial_of(gateway)["state"] == "stopped"
+
+
+def test_finishing_the_defaults_does_not_end_a_rules_trial_that_has_no_verdict(
+    serve, world, gateway_command
+):
+    extra = "defaults: {brevity: true, trial: {max_loss: 30%, compare: {share: 100%}}}"
+    gateway = serve(
+        "route: {simple: small}", extra=f"{extra}\nteams: {{a: {{keys: x}}, b: {{keys: key-a}}}}"
+    )
+    world.drive([gateway], lambda _: "passed" in gateway.get("/gateway/trials").text)
+    path, text = gateway.settings.policy, gateway.settings.policy.read_text()
+    text = text.replace("  a:\n    keys: x\n", "").replace("team: a", "label: x")
+    path.write_text(text)
+    status, said = gateway_command("trials", "--finish", "default", "--policy", path, "--yes")
+    assert (status, path.read_text()) == (1, text)
+    assert "rule 'main-rule' inherits this trial and has no verdict on route, brevity" in said
+
+
+def test_finishing_a_stopped_route_leaves_the_budget_its_model(serve, world, gateway_command):
+    rule = world.rule(f"{QUICK}, levers: route")
+    gateway, world.small = serve(f"budget: {{ttft: 9s, steps: faster_model}}, {rule}"), banana
+    world.drive([gateway], state_is("stopped"))
+    path = gateway.settings.policy
+    assert gateway_command("trials", "--finish", "main-rule", "--policy", path, "--yes")[0] == 0
+    finished = parse(path.read_text()).rules[0].levers
+    assert (finished.route, finished.budget.model) == (None, "small")

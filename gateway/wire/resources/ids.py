@@ -77,7 +77,7 @@ _RESPONSE = IdField("response", is_needed=False)
 ID_FIELDS = {
     "file_id": IdField("file", is_made=lambda part: part.get("type") in _WRITTEN_FILES),
     "file_ids": _FILE,
-    "file.id": _FILE,
+    "file.id": IdField("file", is_id=lambda *_: False),  # only a completed upload's reply has it
     "input_file_id": _FILE,
     "output_file_id": _FILE,
     "error_file_id": _FILE,
@@ -113,7 +113,8 @@ _FIELD_NAMES = frozenset(path.rpartition(".")[2] for path in ID_FIELDS)
 # The application's own data, and quotations. A backend opens nothing that is named in them.
 _NOT_OPENED = frozenset(
     """metadata client_metadata attributes filters parameters schema input_schema output_schema
-    input_examples arguments headers citations results logprobs""".split()
+    input_examples arguments headers citations results logprobs chat_template_kwargs guided_json
+    json_schema structured_outputs""".split()
 )
 _NOT_MADE = _NOT_OPENED | {"instructions", "prompt", "tools"}  # a reply repeats its request's
 _PLAIN_FIELDS = frozenset("type text id name input tool_use_id content is_error".split())
