@@ -60,6 +60,11 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     if change.is_trial:
         rises = "rises as judged pairs come in" if can_judge else "rises once a judge works"
         print(f"{change.share:.0%} of conversations get the change. That {rises}.")
+        if change.is_undone_by_control:
+            print(
+                "This server caches one prompt for each slot, and the other conversations push the"
+                " stable one out. So most of the gain comes only once the trial has passed."
+            )
         print("`gateway trials` shows how it is going.")
     if forecast := advice.forecast:
         applied = AppliedAdvice(

@@ -24,6 +24,7 @@ from gateway.settings import Settings
 from gateway.store.base import Snapshot
 from gateway.trials.exposure import BLOCKED_SHARE
 
+_ONE_PROMPT_A_SLOT = ("ollama", "llamacpp")
 _FASTER = 1.3  # times the decode speed
 _SOUNDS_SMALL = re.compile(r"(?<![a-z])(small|mini|nano|tiny|haiku|flash|lite|luna|fast)(?![a-z])")
 _MOST_TEAMS_ASKED = 50
@@ -42,6 +43,7 @@ class Change:
     is_trial: bool
     share: float
     judge: str
+    is_undone_by_control: bool  # its requests push the lever's prefix out of the server's cache
     ended_trial: str | None  # the rule whose trial this replaces, which must have passed
 
 
@@ -107,7 +109,8 @@ def change_for(
         raise EditError(f"The policy would not be valid: {error.problems[0].message}.") from None
     diff = diff_for_team(file.text, text, team.team, file.path.name)
     ended_trial = rule.name if is_trial and rule.levers.trial else None
-    return Change(text, diff, name, is_trial, share, judge, ended_trial)
+    is_undone = "prefix" in levers and any(m.backend.kind in _ONE_PROMPT_A_SLOT for m in used)
+    return Change(text, diff, name, is_trial, share, judge, is_undone, ended_trial)
 
 
 def _rule_of(file: PolicyFile, team: str, advice: Advice) -> Rule:

@@ -54,7 +54,10 @@ _BY_SKIP = {
         "The second calls, which give the other arm's answer, are failing.",
         "Run `gateway check FILE --live`, and mend the model that fails.",
     ),
-    JUDGE_SLOW: Blocker("The judge is too slow to keep up.", f"Speed it up. Or: {ANOTHER_JUDGE}"),
+    JUDGE_SLOW: Blocker(
+        "The judge is too slow to keep up.",
+        "Speed it up, or set `trial.compare.judge` to a faster one.",
+    ),
     REPEAT: Blocker(
         "The requests repeat a few conversations, which are not independent evidence.",
         "Send more varied traffic under this rule. If all conversations open with the same user"
@@ -99,7 +102,7 @@ def failed_judge(checks: list[int]) -> Blocker:
 
 def silent_judge(trouble: str) -> Blocker:
     cause = f"The judge gives no opinion ({trouble}), so no pairs can be made."
-    return Blocker(cause, f"If it is down, bring it back. Otherwise: {ANOTHER_JUDGE}")
+    return Blocker(cause, f"Unless it is only down, it is too weak to judge. {ANOTHER_JUDGE}")
 
 
 def blocker_among(skipped: dict[str, int]) -> Blocker:

@@ -314,7 +314,7 @@ def _note_judge(trial: Trial, trouble: str | None, started: float) -> None:
     pause_s = max(PROBE_JUDGE_EVERY_S, (now - started) * _PAUSE_PER_PROBE)
     trial.probe_judge_at = now + pause_s if trouble else None
     found.judge_trouble, trial.has_news = trouble or "", True
-    found.judge_failures = found.judge_failures + 1 if trouble else 0
+    found.judge_failures += bool(trouble)
 
 
 def _time_request(trial: Trial, record: Record) -> None:

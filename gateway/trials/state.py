@@ -22,7 +22,7 @@ _RECENT_CONVERSATIONS = 2000
 _POINT_EVERY = 1.12  # times as many pairs as at the last one
 _LATELY_PAIRED = 20  # conversations, whose further pairs are repeats
 _LATEST_OPINIONS = 5  # of which the judge may fail to give one
-_FAILURES_IN_A_ROW = 3
+_JUDGE_FAILURES = 3
 _BLOCKS_TOLD_AN_HOUR = 3
 _NOTICES_KEPT = 10
 
@@ -102,7 +102,8 @@ class Findings(Struct):
         self.models |= later.models
         _add_counts(self.skipped, later.skipped)
         if later.judge_trouble is not None:
-            self.judge_trouble, self.judge_failures = later.judge_trouble, later.judge_failures
+            self.judge_trouble = later.judge_trouble
+        self.judge_failures += later.judge_failures
 
 
 class Run(Struct):
@@ -127,13 +128,13 @@ class Run(Struct):
     history: list[Point] = []
     skipped: dict[str, int] = {}  # sampled requests that gave no pair, by cause
     judge_trouble: str | None = None
-    judge_failures: int = 0  # in a row
     notices: list[Notice] = []
     # By conversation, the oldest first: the sum and the number of its scores after the first.
     lately_paired: dict[str, tuple[int, int]] = {}
     opinions: list[bool] = []  # whether each of the latest pairs got a score
     unpaired: float = 0  # the changed requests since the last pair that was evidence
     skipped_lately: dict[str, int] = {}  # in that time
+    judge_failures: int = 0  # likewise
     blocked_by: Blocker | None = None
     blocks_told_at: list[float] = []
 
@@ -157,8 +158,6 @@ class Run(Struct):
         if self.state == "passed" and terms.max_loss < before.max_loss:
             self.state, self.cause, self.decided_at, self.watch = "running", None, None, []
         if terms.judge != before.judge and self.state != "stopped":
-            if self.blocked_by:  # it stays so until the new judge has given a pair
-                self.unpaired = max(self.unpaired, exposure.MOST_UNPAIRED)
             self.evidence.checks, self.judge_trouble, self.judge_failures = [], None, 0
             self.opinions, self.skipped_lately = [], {}
             if self.state == "running":
@@ -175,8 +174,7 @@ class Run(Struct):
         _add_counts(self.skipped_lately, found.skipped)
         if found.judge_trouble is not None:
             self.judge_trouble = found.judge_trouble or None
-            in_a_row = self.judge_failures + found.judge_failures
-            self.judge_failures = in_a_row if found.judge_trouble else 0
+        self.judge_failures += found.judge_failures
         self._read_signals(found, now)
         for paired in found.pairs:
             self._add_pair(paired, now)
@@ -223,7 +221,7 @@ class Run(Struct):
         if conversation in self.lately_paired:
             _add_counts(self.skipped_lately, {exposure.REPEAT: 1})
         elif self._is_evidence(compared):
-            self.unpaired, self.skipped_lately = 0, {}
+            self.unpaired, self.skipped_lately, self.judge_failures = 0, {}, 0
         else:
             _add_counts(self.skipped_lately, {exposure.JUDGE_AWAY: 1})
         if compared.score is not None:
@@ -268,6 +266,8 @@ class Run(Struct):
 
     def _note_block(self, now: float) -> None:
         was_blocked, self.blocked_by = self.blocked_by, self._blocker()
+        if self.blocked_by:  # it stays so until a pair is evidence, whatever else changes
+            self.unpaired = max(self.unpaired, exposure.MOST_UNPAIRED)
         told_at = [at for at in self.blocks_told_at if at > now - 3600]
         if self.blocked_by and not was_blocked and len(told_at) < _BLOCKS_TOLD_AN_HOUR:
             self.blocks_told_at = [*told_at, now]
@@ -280,7 +280,7 @@ class Run(Struct):
         is_starved = self.unpaired >= exposure.MOST_UNPAIRED
         # Where the share is small already, saying so early costs nobody anything.
         is_plain_by_now = (
-            self.judge_failures >= _FAILURES_IN_A_ROW
+            self.judge_failures >= _JUDGE_FAILURES
             and self._earned_share() <= exposure.BLOCKED_SHARE
         )
         if self.judge_trouble and (is_starved or is_plain_by_now):

@@ -200,6 +200,7 @@ def test_a_trial_begins_at_a_tenth_and_its_judge_is_tried_first(run, store, back
     status, output = run("apply", "prefix-a", "--policy", POLICY, "--yes")
     assert (status, said in output) == (0, True), output
     assert ("Set `trial.compare.judge`" in output) == (judge is not careful_judge)
+    assert "most of the gain comes only once the trial has passed" in output
     assert {call.json["max_tokens"] for call in backend.model_calls} == {512}
     trial = levers_of(POLICY.read_text(), "a").trial
     assert (trial.share, trial.promote, trial.compare.judge.model) == (0.1, True, "big")

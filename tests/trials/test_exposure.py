@@ -102,6 +102,16 @@ def test_equal_answers_do_not_overtake_those_that_wait_for_the_judge(serve, worl
     eventually(lambda: trial_of(gateway)["quality"]["ties"] > 10)
 
 
+def test_a_judge_that_only_answers_its_probes_does_not_lift_a_block(serve, world):
+    gateway, world.small = serve(world.rule(PROMOTED)), banana
+    world.judge = lambda body: {"better": "same"} if body["a"] == body["b"] else {}
+    unjudged = world.drive([gateway], is_blocked, most=120)["quality"]["unjudged"]
+    trial = world.drive(
+        [gateway], lambda t: t["quality"]["unjudged"] > unjudged or not is_blocked(t)
+    )
+    assert is_blocked(trial)
+
+
 def test_the_share_rises_in_steps(serve, world):
     gateway, shares = serve(world.rule("share: 10%, max_loss: 10%, promote: true")), []
     world.drive(

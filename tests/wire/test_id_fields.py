@@ -45,7 +45,7 @@ HARMLESS = {
         continuation_id download_id tab_id video_id user_id user safety_identifier
         known_speaker_names""",
     "one of a fixed list that is the same for every account": "connector_id",
-    "only a reply has it, and no request can name it": "created_by skills.version",
+    "only a reply has it, and no request can name it": "created_by skills.version file.id",
     "it repeats an item of the request, which was checked there": """
         instructions.id input_transformations.id""",
     "the reply's own id, which `Owners` takes from the reply or the route": """

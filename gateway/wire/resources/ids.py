@@ -77,7 +77,6 @@ _RESPONSE = IdField("response", is_needed=False)
 ID_FIELDS = {
     "file_id": IdField("file", is_made=lambda part: part.get("type") in _WRITTEN_FILES),
     "file_ids": _FILE,
-    "file.id": IdField("file", is_id=lambda *_: False),  # only a completed upload's reply has it
     "input_file_id": _FILE,
     "output_file_id": _FILE,
     "error_file_id": _FILE,
