@@ -7,6 +7,7 @@ from pathlib import Path
 from gateway.reports import trials as said
 from gateway.reports.formatting import duration, moment, percent, printable
 from gateway.reports.web.markup import Child, Markup, tag
+from gateway.reports.web.parts import prose
 from gateway.store.pairs import LostPair, LostPairStore, Side
 from gateway.trials.summary import TrialSummary
 from gateway.wire.apis import DIALECTS
@@ -34,7 +35,11 @@ def trial_card(trial: TrialSummary, name: Child, details: Child = None) -> Marku
         heading,
         tag(
             "p.verdict.concern" if trial.blocked_by else "p.verdict",
-            *(tag("strong", trial.reason), " ", said.block(trial) or said.speed(trial)),
+            *(
+                tag("strong", prose(trial.reason)),
+                " ",
+                prose(said.block(trial) or said.speed(trial)),
+            ),
         ),
         _tiles(trial),
         tag("div.columns", _interval_chart(trial), _latency_bars(trial)),
