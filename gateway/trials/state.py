@@ -171,14 +171,14 @@ class Run(Struct):
         self.on.add(found.on)
         self.control.add(found.control)
         _add_counts(self.skipped, found.skipped)
-        _add_counts(self.skipped_lately, found.skipped)
         if found.judge_trouble is not None:
             self.judge_trouble = found.judge_trouble or None
-        self.judge_failures += found.judge_failures
         self._read_signals(found, now)
         for paired in found.pairs:
             self._add_pair(paired, now)
         self.unpaired = max(self.unpaired + found.unpaired, 0)
+        self.judge_failures += found.judge_failures
+        _add_counts(self.skipped_lately, found.skipped)
         self._decide(now)
         self._note_block(now)
 
