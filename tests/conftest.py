@@ -11,7 +11,9 @@ from tests.support.gateway import Gateway
 from tests.support.policies import policy_text
 from tests.support.redis import start_redis
 
-collect_ignore = ["clients"]  # they need an environment of their own: see scripts/test-clients
+# The clients need an environment of their own: see scripts/test-clients. Real models take every
+# core, which upsets tests of timing, so they run only when they are named, as CI does.
+collect_ignore = ["clients", "real_servers"]
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")

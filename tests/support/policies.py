@@ -19,7 +19,7 @@ def policy_text(url="http://127.0.0.1:9", levers="", *, kind="generic", big="", 
     """Two teams and two models. Each argument is YAML, and `extra` replaces whole sections."""
 
     def section(text):
-        return yaml.safe_load(f"{{{text}}}")
+        return yaml.load(f"{{{text}}}", yaml.CSafeLoader)
 
     policy = {
         "version": 1,
@@ -33,7 +33,8 @@ def policy_text(url="http://127.0.0.1:9", levers="", *, kind="generic", big="", 
         "sources": {"search": {"kind": "http", "url": f"{url}/search"}},
         "rules": [{"name": "main-rule", "match": {"team": "a"}} | section(levers)],
     }
-    return yaml.safe_dump(policy | (yaml.safe_load(extra) or {}), sort_keys=False)
+    policy |= yaml.load(extra, yaml.CSafeLoader) or {}
+    return yaml.dump(policy, Dumper=yaml.CSafeDumper, sort_keys=False)
 
 
 def parse(text, **environ):
