@@ -13,9 +13,9 @@ from gateway.wire.structured import is_structured
 
 def cap_for(levers: Levers, request: Request) -> int | None:
     """The rule's cap for this request, as the client sent it."""
-    structured = levers.structured_cap
-    is_apart = structured is not None and isinstance(request, Generation) and is_structured(request)
-    return structured if is_apart else levers.max_tokens
+    has_cap = levers.max_tokens or levers.max_structured_tokens
+    is_apart = has_cap and isinstance(request, Generation) and is_structured(request)
+    return levers.structured_cap if is_apart else levers.max_tokens
 
 
 def apply_cap(plan: Plan[Generation]) -> None:
@@ -53,8 +53,8 @@ def apply_cap(plan: Plan[Generation]) -> None:
 def note_structured(plan: Plan[Generation], record: Record) -> None:
     """A report advises a cap of their own where such answers were cut off by the plain one."""
     record.structured = is_structured(plan.origin.request)
-    is_plain = "cap" in plan.tags and plan.levers.structured_cap == plan.levers.max_tokens
-    record.plain_cap_on_structured = record.structured and is_plain
+    if record.structured and "cap" in plan.tags:
+        record.plain_cap_on_structured = plan.levers.structured_cap == plan.levers.max_tokens
 
 
 def ask_for_brevity(plan: Plan[Conversation]) -> None:

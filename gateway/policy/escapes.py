@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gateway.policy.compiled import DEFAULT_TEAM, Model, Policy, Rule, first_that_holds
+from gateway.policy.compiled import Model, Policy, Rule, first_that_holds
 from gateway.policy.guards import checks_less
 from gateway.policy.levers import Levers
 from gateway.policy.match import Match, matches_any, names_model
@@ -31,7 +31,7 @@ def escapes_in(policy: Policy) -> Iterator[Escape]:
     compared: set[tuple[int, int]] = set()
     said: set[tuple[int, str]] = set()
     models = _one_model_of_each_kind(policy)
-    for team in policy.teams or (DEFAULT_TEAM,):
+    for team in policy.team_names:
         for rules in {policy.rules_for(team, model): None for model in models}:
             usual = first_that_holds(rules, None)
             for rule in rules:

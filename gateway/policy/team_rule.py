@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, Final, NamedTuple
 
-from gateway.policy.compiled import DEFAULT_TEAM, Policy, Rule
+from gateway.policy.compiled import Policy, Rule
 from gateway.policy.document import spelling_free
 from gateway.policy.editor import PolicyText, variable_error
 from gateway.policy.file import PolicyFile
@@ -187,7 +187,7 @@ def _is_shared(file: PolicyFile, index: int, team: str) -> bool:
         name != team
         and matches_any(name, rule.match.team)
         and not any(matches_any(name, earlier.match.team) for earlier in covering)
-        for name in policy.teams or (DEFAULT_TEAM,)
+        for name in policy.team_names
     )
 
 

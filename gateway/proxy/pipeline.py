@@ -79,6 +79,7 @@ class Pipeline:
         callers = self.dispatch, self.services, self.retrieval
         pairs = Pairs(settings.data_dir, state.trials, *callers, self.plan_apart)
         self.trials = Enrolment(Ledger(state.trials, policy, settings.data_dir), pairs)
+        self._stops = self.trials.ledger.stops
         self._prefetch = PrefetchLever(
             self.dispatch, state.limiter, self.prefetched, self.moderation, self.retrieval
         )
@@ -220,8 +221,10 @@ class Pipeline:
             named = named_ids(request.body)
         if named:
             model, replica = await self._owners.route(exchange, request, named, asked)
-        levers = self.trials.levers_for(exchange, rule, request)
-        if (levers.trim or levers.if_enforced.trim) and isinstance(request, Conversation):
+        levers = rule.levers
+        if levers.trial or self._stops.runs:
+            levers = self.trials.levers_for(exchange, rule, request)
+        if (levers.trim or levers.mode == "observe") and isinstance(request, Conversation):
             levers = await self.planner.trim.work_ahead(exchange, request, levers)
         started = now()
         if levers.stream and _nobody_is_watching(exchange, levers):

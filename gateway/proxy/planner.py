@@ -22,7 +22,7 @@ from gateway.levers.reasoners import Reasoners
 from gateway.levers.route.lever import Router
 from gateway.levers.trim.lever import TrimLever
 from gateway.native import give_way
-from gateway.policy.compiled import DEFAULT_TEAM, Model, Policy
+from gateway.policy.compiled import Model, Policy
 from gateway.policy.levers import Levers
 from gateway.policy.match import Facts
 from gateway.policy.problems import suggestion
@@ -210,7 +210,7 @@ def model_for(policy: Policy, request: Request) -> Model:
 
 def team_for(policy: Policy, named: object, model: Model, facts: Facts | None = None) -> str:
     """The team that is named, or else the first with a rule for this request."""
-    teams = policy.teams or (DEFAULT_TEAM,)
+    teams = policy.team_names
     if named is None:
         last = policy.rules[-1].place
         ruled = (t for t in teams if policy.rule_for(t, model, facts).place != last)

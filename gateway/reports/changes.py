@@ -116,7 +116,7 @@ def change_for(
 def _rule_of(file: PolicyFile, team: str, advice: Advice) -> Rule:
     """Where the advised requests fall now, which may be a rule that earlier advice made."""
     policy, recorded = file.policy, advice.rule or "default"
-    if team not in (policy.teams or (DEFAULT_TEAM,)):
+    if team not in policy.team_names:
         raise EditError(f"The policy has no team '{team}'.")
     own = [rule for rule in policy.rules if matches_any(team, rule.match.team)]
     was = next((rule for rule in own if rule.name == recorded), None)

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
 
 from gateway.errors import GatewayError
-from gateway.policy.compiled import DEFAULT_TEAM, Caller
+from gateway.policy.compiled import Caller
 from gateway.policy.problems import closest
 from gateway.records.record import decode_record
 from gateway.reports.web.markup import asset
@@ -42,7 +42,7 @@ async def view(
     request: str | None = None,
     trial: str | None = None,
 ) -> Response:
-    everyone = runtime.policy.current.teams or (DEFAULT_TEAM,)
+    everyone = runtime.policy.current.team_names
     teams = everyone if caller.is_admin else (caller.team or "",)
     about = {"teams": teams, "is_admin": caller.is_admin}
     try:

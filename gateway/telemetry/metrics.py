@@ -9,7 +9,6 @@ from typing import Any, Final, NamedTuple
 import prometheus_client as prometheus
 
 from gateway.observers import Observer
-from gateway.policy.compiled import DEFAULT_TEAM
 from gateway.policy.live import LivePolicy
 from gateway.proxy.exchange import Exchange
 from gateway.records import measures
@@ -255,7 +254,7 @@ class _PolicyState(NamedTuple):
         error.add_sample(error.name, {}, bool(self.policy.problems))
         info.add_sample(info.name, {"policy": self.policy.current.hash}, 1)
         policy = self.policy.current
-        for team in policy.teams or (DEFAULT_TEAM,):
+        for team in policy.team_names:
             if budget_s := policy.ttft_budget_s(team):
                 ttft.add_sample(ttft.name, {"team": team}, budget_s)
         for team, spec in policy.team_specs.items():

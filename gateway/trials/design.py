@@ -32,9 +32,10 @@ class Design:
 
     def has_acted(self, plan: Plan[Request]) -> bool:
         """Whether the levers may have changed a request that was planned with them."""
-        if self.spec.control.model_fields_set:  # then it may be the control's levers that act
-            return True
-        return any(plan.tags.get(lever.tag, SKIPPED) != SKIPPED for lever in self.tried)
+        for lever in self.tried:
+            if plan.tags.get(lever.tag, SKIPPED) != SKIPPED:
+                return True
+        return bool(self.spec.control.model_fields_set)  # it may be the control's levers that act
 
 
 def designs_in(policy: Policy) -> Iterator[Design]:

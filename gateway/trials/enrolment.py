@@ -16,7 +16,6 @@ from gateway.trials.exposure import NOT_REPEATABLE
 from gateway.trials.ledger import Ledger
 from gateway.trials.pairs import Arms, Pairs
 from gateway.trials.signals import signal_in
-from gateway.trials.stops import Hold
 from gateway.trials.trial import Trial
 from gateway.wire.request import Generation, Request
 from gateway.wire.structured import is_structured
@@ -33,11 +32,12 @@ class Enrolment:
 
     def levers_for(self, exchange: Exchange, rule: Rule, request: Request) -> Levers:
         """Put the request in an arm, and return that arm's levers, less any that are stopped."""
-        ledger = self.ledger
-        if not ((rule.levers.trial or ledger.stops.runs) and isinstance(request, Generation)):
+        if not isinstance(request, Generation):
             return rule.levers
-        holds, record = ledger.holds_on(rule, exchange.team, exchange.policy), exchange.record
-        arms = _arms_of(rule, holds)
+        ledger, record, on, control = self.ledger, exchange.record, rule.levers, rule.control
+        holds = ledger.holds_on(rule, exchange.team, exchange.policy) if ledger.stops.runs else ()
+        for hold in holds:
+            on, control = hold.applied_to(on, rule), hold.applied_to(control, rule)
         trial = ledger.trial_for(rule, exchange.team, exchange.policy)
         if trial is None or not (trial.is_live and trial.run):
             if holds or rule.levers.trial:
@@ -45,7 +45,7 @@ class Enrolment:
                 is_stopped = holds or (trial and trial.run)
                 why = "the trial has been stopped" if is_stopped else "its state is not known"
                 exchange.decide("trial", CONTROL, why)
-            return arms.control
+            return control
         design = trial.design
         if exchange.draw is None:  # a stored conversation brings its own
             exchange.draw = draw_for(request, trial.salt, by_user=design.spec.unit == "user")
@@ -55,9 +55,9 @@ class Enrolment:
         is_sampled = random.random() < trial.sampled_share
         if is_sampled or is_structured(request):
             exchange.keeps_answer = True
-        sampled = arms if is_sampled else None
+        sampled = Arms(on, control) if is_sampled else None
         exchange.after(After.OBSERVE, partial(self._finished, trial, request, sampled))
-        return arms.on if is_on else arms.control
+        return on if is_on else control
 
     def _finished(
         self, trial: Trial, request: Generation, sampled: Arms | None, exchange: Exchange
@@ -73,7 +73,8 @@ class Enrolment:
             is_served = record.arm == ON and record.outcome == "ok"
             if is_served and trial.design.has_acted(exchange.plan):
                 trial.found.on.acted += 1
-                trial.add_changed(0 if record.replayed else 1)  # a replay is no new answer
+                if trial.sampled_share and not record.replayed:  # a replay is no new answer
+                    trial.add_changed(1)
         reply, answer = attempt.reply if attempt else None, None
         if attempt and record.outcome == "ok" and not request.body.get("background"):
             if attempt.reply.reassemble:
@@ -95,10 +96,3 @@ class Enrolment:
         if signal and signal not in counted:
             trial.arm(record.arm).signals.note(signal)
             self._counted.put(draw, (*counted, signal))
-
-
-def _arms_of(rule: Rule, holds: list[Hold]) -> Arms:
-    on, control = rule.levers, rule.control
-    for hold in holds:
-        on, control = hold.applied_to(on, rule), hold.applied_to(control, rule)
-    return Arms(on, control)

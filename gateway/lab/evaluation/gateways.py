@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gateway.lab.evaluation.variants import rules_in
 from gateway.lab.rows import LabError
-from gateway.policy.compiled import DEFAULT_TEAM, Caller, Policy, key_digest
+from gateway.policy.compiled import Caller, Policy, key_digest
 from gateway.policy.live import LivePolicy
 from gateway.records.record import Record, decode_record
 from gateway.server.app import create_app
@@ -88,7 +88,7 @@ async def private_gateway(
     policy: Policy, variant: str, settings: Settings, timeout_s: float
 ) -> AsyncIterator[PrivateGateway]:
     """Its records go to a scratch folder, so that an eval never shows in a team's report."""
-    keys = {team: secrets.token_hex(16) for team in policy.teams or (DEFAULT_TEAM,)}
+    keys = {team: secrets.token_hex(16) for team in policy.team_names}
     with tempfile.TemporaryDirectory(prefix="gateway-eval-") as scratch:
         own = {"data_dir": Path(scratch), "redis_url": None, "host": "127.0.0.1", "workers": 1}
         settings = settings.model_copy(update=own)

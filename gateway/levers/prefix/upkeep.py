@@ -11,7 +11,7 @@ from gateway.background import reporting_errors
 from gateway.levers.prefix.lever import PrefixLever
 from gateway.levers.prefix.splitter import Splitter
 from gateway.levers.prefix.templates import Snapshot
-from gateway.policy.compiled import DEFAULT_TEAM, Model, Policy
+from gateway.policy.compiled import Model, Policy
 from gateway.policy.live import LivePolicy
 from gateway.settings import MB
 from gateway.store.base import EntryKind, StoreError
@@ -61,7 +61,7 @@ def _adopt(splitter: Splitter, policy: Policy, entry: bytes | None) -> None:
         snapshot = msgspec.msgpack.decode(entry or b"", type=Snapshot)
     except msgspec.DecodeError:
         return  # it has expired, or is damaged; the template is learned again
-    if snapshot.team in (policy.teams or (DEFAULT_TEAM,)):
+    if snapshot.team in policy.team_names:
         splitter.memory_of(snapshot.team, len(policy.teams)).templates.adopt(snapshot)
 
 
