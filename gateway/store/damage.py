@@ -2,6 +2,7 @@
 
 import logging
 import math
+import threading
 import time
 
 log = logging.getLogger(__name__)
@@ -15,12 +16,14 @@ class Damage:
     def __init__(self) -> None:
         self._problem: str | None = None
         self._until = -math.inf
+        self._lock = threading.Lock()  # the reading and the writing thread both find it
 
     @property
     def problem(self) -> str | None:
         return self._problem if time.monotonic() < self._until else None
 
     def note(self, problem: str) -> None:
-        if problem != self.problem:
-            log.error("The store is damaged: %s", problem)
-        self._problem, self._until = problem, time.monotonic() + _SAID_FOR_S
+        with self._lock:
+            if problem != self.problem:
+                log.error("The store is damaged: %s", problem)
+            self._problem, self._until = problem, time.monotonic() + _SAID_FOR_S

@@ -12,6 +12,7 @@ import anthropic
 import httpx
 import openai
 
+from benchmarks.rig.processes import free_port as free_port
 from gateway.http.server import listen, url_of
 from gateway.server.app import create_app
 from gateway.server.process import Server
@@ -44,11 +45,6 @@ def stages(response):
 def levers(response, header="x-gateway-levers"):
     tags = response.headers[header]
     return {} if tags == "none" else dict(tag.split("=") for tag in tags.split(", "))
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 class Caller:
