@@ -142,13 +142,19 @@ def gain(off: list[Case], on: list[Case], answers: dict[str, str]) -> tuple[floa
 def row(off: list[Case], on: list[Case], answers: dict[str, str]) -> list[str]:
     groups = [on, *([case for case in on if case.kind == kind] for kind in KINDS)]
     shares = [
-        f"{statistics.fmean(case.is_right(answers[case.key]) for case in group):.1%}" if group else ""
+        f"{statistics.fmean(case.is_right(answers[case.key]) for case in group):.1%}"
+        if group
+        else ""
         for group in groups
     ]
     if on is off:
         return [*shares, "", ""]
     changed = statistics.fmean(a.messages != b.messages for a, b in zip(off, on, strict=True))
-    return [*shares, f"{changed:.0%}", "{:+.1f} ({:+.1f} to {:+.1f})".format(*gain(off, on, answers))]
+    return [
+        *shares,
+        f"{changed:.0%}",
+        "{:+.1f} ({:+.1f} to {:+.1f})".format(*gain(off, on, answers)),
+    ]
 
 
 def main() -> int:
@@ -177,7 +183,9 @@ def main() -> int:
     targets = Targets()
     for form in ("system", "late"):
         if form in arms and part in MOST_LOST:
-            targets.at_most(f"Points lost, {form}", -gain(off, arms[form], answers)[0], MOST_LOST[part])
+            targets.at_most(
+                f"Points lost, {form}", -gain(off, arms[form], answers)[0], MOST_LOST[part]
+            )
     return targets.missed
 
 

@@ -69,12 +69,12 @@ def longest_shared(text: str, earlier: list[str]) -> str:
 class Worker:
     """One planner under a policy that moves slots."""
 
-    def __init__(self, *, late_system: bool = False) -> None:
+    def __init__(self, *, late_system: bool = False, **prefix: Any) -> None:
         policy = {
             "version": 1,
             "backends": {"main": {"url": "http://127.0.0.1:9/v1"}},
             "models": {"m": {"backend": "main", "late_system": late_system}},
-            "defaults": {"prefix": {"move_volatile": True}},
+            "defaults": {"prefix": {"move_volatile": True, **prefix}},
         }
         self.policy = parse_policy(json.dumps(policy).encode(), Path("policy.yaml"), Settings())
         self.planner = Planner()

@@ -12,7 +12,7 @@ from pathlib import Path
 from gateway.cli.common import CommandError
 from gateway.errors import GatewayError
 from gateway.levers.prefix.layout import PromptLayout
-from gateway.levers.prefix.moves import CacheTraits
+from gateway.levers.prefix.lifting import CacheTraits
 from gateway.levers.prefix.sentences import PIECE_BREAK
 from gateway.levers.prefix.slots import Placeholder
 from gateway.levers.prefix.splitter import ConversationKeys, LayoutMatch, Splitter, TeamPrompts
@@ -272,16 +272,14 @@ class _WatchedSplitter(Splitter):
 
 def _verdict(layout: PromptLayout, placeholder: Placeholder) -> Json:
     slot = placeholder.slot
-    late_flags = (
-        is_late for start, end, is_late in layout.moves if start <= placeholder.start < end
-    )
+    late_flags = (m.is_per_request for m in layout.moves if m.start <= placeholder.start < m.end)
     if (is_per_request := next(late_flags, None)) is not None:
         seen = "with each request" if is_per_request else "with the user"
         reason = f"it changes {seen}" if slot else "it is known at first sight"
         return {"moves": True, "reason": reason}
     if slot and not slot.moves:
         return {"moves": False, "reason": "it has only a handful of values so far"}
-    return {"moves": False, "reason": "the cache would gain too little, or `keep` holds it"}
+    return {"moves": False, "reason": layout.why_not or "no stable text follows it"}
 
 
 def _template_lines(template: Json) -> list[str]:

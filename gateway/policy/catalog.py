@@ -41,6 +41,8 @@ class Lever:
     """The request header by which a client steers it, if there is one."""
     header_place: int | None = None
     """Its fixed place in the header. Other levers follow in the order in which they acted."""
+    revision: int = 1
+    """It rises when the lever comes to act differently, so that its trials are judged again."""
 
     def is_on(self, levers: _Copyable) -> bool:
         return any(_read(levers, key) for key in self.keys)
@@ -79,7 +81,13 @@ _ROWS = (
     _edit("trim", "trim.max_input_tokens", "trim", "prefill", changes_answer=True),
     _edit("selection", "trim.select", "select", "prefill", changes_answer=True, off=False),
     _edit(
-        "moved-lines", "prefix.move_volatile", "prefix", "prefill", changes_answer=True, off=False
+        "moved-lines",
+        "prefix.move_volatile",
+        "prefix",
+        "prefill",
+        changes_answer=True,
+        off=False,
+        revision=2,
     ),
     _edit("retrieval", "retrieval", "retrieval", "retrieval", changes_answer=True),
     _edit("rerank", "retrieval.rerank", "rerank", "rerank", changes_answer=True),

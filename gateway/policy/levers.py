@@ -193,11 +193,15 @@ class KeepWarm(Section):
 
 class Prefix(Section):
     move_volatile: bool = False
-    """Move what changes, such as a clock or a user's details, to after the stable text."""
+    """Lift the stable text above what changes, such as a clock or a user's details."""
     volatile: Many[Pattern] = ()
     """Regular expressions for more to move: a line, or the tag or heading that opens a block."""
     keep: Many[Pattern] = ()
     """Regular expressions for lines and blocks that must never move."""
+    hold_clock: OrOff[Duration] = 60.0
+    """How far a clock before the history may lag, so that a conversation keeps its cache."""
+    in_user_turn: bool = False
+    """With no `late_system`, put what changes in each request into the user's last turn."""
     markers: bool = True
     """Mark the end of the stable part, for providers whose cache needs it."""
     cache_key: bool = True

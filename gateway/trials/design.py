@@ -1,7 +1,8 @@
 """What a policy asks of one team's trial, and the id that identifies the trial across edits.
 
 The id is a digest of the team, the rule's name, the levers on trial and the models that they name.
-An edit to any of those starts a new trial, and any other edit continues the same one.
+An edit to any of those starts a new trial, as does a release in which one of the levers acts
+differently. Any other edit continues the same trial.
 """
 
 import hashlib
@@ -50,7 +51,7 @@ class TrialDesigns:
         self.rules = [rule for rule in policy.rules if rule.levers.trial]
         self._policy = policy
         self._models = model_digests(policy) if self.rules else {}
-        self._by_rule: dict[Rule, tuple[tuple[Lever, ...], object]] = {}
+        self._by_rule: dict[Rule, tuple[tuple[Lever, ...], list[object]]] = {}
 
     def of_team(self, team: str) -> Iterator[TrialDesign]:
         for rule in self.rules:
@@ -60,7 +61,9 @@ class TrialDesigns:
     def _design(self, team: str, rule: Rule, spec: Trial) -> TrialDesign:
         if rule not in self._by_rule:
             tried = levers_on_trial(rule.levers)
-            self._by_rule[rule] = tried, _defining_settings(rule.written, tried, self._models)
+            settings = _defining_settings(rule.written, tried, self._models)
+            settings += [[lever.name, lever.revision] for lever in tried if lever.revision > 1]
+            self._by_rule[rule] = tried, settings
         tried, settings = self._by_rule[rule]
         terms = TrialTerms(
             team=team,
@@ -94,9 +97,10 @@ def model_digests(policy: Policy) -> dict[str, str]:
     return models
 
 
-def trial_id(
+def first_trial_id(
     team: str, rule: str, levers: Levers, tried: Sequence[Lever], models: Mapping[str, str]
 ) -> str:
+    """The id with every lever at its first revision, which is all that version 1 stored."""
     return _id(team, rule, _defining_settings(levers, tried, models))
 
 
@@ -104,7 +108,9 @@ def _id(team: str, rule: str, settings: object) -> str:
     return "trial_" + digest([team, rule, settings])
 
 
-def _defining_settings(levers: Levers, tried: Sequence[Lever], models: Mapping[str, str]) -> object:
+def _defining_settings(
+    levers: Levers, tried: Sequence[Lever], models: Mapping[str, str]
+) -> list[object]:
     """Keys at their defaults are left out, so that a release with new keys restarts no trial."""
     written = levers.model_dump(mode="json", exclude_defaults=True, exclude={"route": {"shadow"}})
     keys = {key for lever in tried for key in (*lever.keys, *lever.settings)}

@@ -14,12 +14,12 @@ from gateway.policy.compiled import Policy, Rule, enforced_rules
 from gateway.policy.guards import CAP, control_of, levers_on_trial, with_stricter_caps
 from gateway.policy.levers import Control, Levers, Rerank, Retrieval, Trial
 from gateway.policy.match import canonical_name, matches_any
-from gateway.trials.design import digest, model_digests, trial_id
+from gateway.trials.design import digest, first_trial_id, model_digests
 from gateway.trials.state import StopScope, TrialRun
 
 # Keys that share a section with a lever, and decide how it acts.
 _EXTRA_KEYS = {
-    "moved-lines": ("prefix.volatile", "prefix.keep"),
+    "moved-lines": ("prefix.volatile", "prefix.keep", "prefix.hold_clock", "prefix.in_user_turn"),
     "selection": ("trim.keep",),
     "rerank": ("retrieval.source",),
 }
@@ -159,7 +159,8 @@ def _scope_from_version_1(run: TrialRun, rules: list[Rule], policy: Policy) -> S
     if not run.fits(digests):
         return None
     for rule in rules:
-        if trial_id(run.terms.team, run.terms.rule, rule.written, tried, digests) == run.trial_id:
+        its_id = first_trial_id(run.terms.team, run.terms.rule, rule.written, tried, digests)
+        if its_id == run.trial_id:
             # Inherited levers were on trial too, though the operator had not asked for that.
             own, on_trial = rule.own.model_dump(exclude_unset=True), levers_on_trial(rule.levers)
             meant = [lever for lever in tried if lever in on_trial or lever.is_set_in(own)]

@@ -4,7 +4,7 @@ import pytest
 
 from gateway.cli.main import main
 from tests.support.policies import assistant, policy_text, system, user
-from tests.support.prompts import MOVE, NAMES, RULES, note, pointer
+from tests.support.prompts import MOVE, NAMES, RULES
 
 
 @pytest.fixture
@@ -30,8 +30,8 @@ def test_several_requests_show_the_skeleton_the_slots_and_what_is_sent(explain):
     assert shown["template"]["skeleton"] == [skeleton]
     assert [slot["moves"] for slot in shown["template"]["slots"]] == [False, True, True]
     sent = shown["request"]["messages"][0]["content"]
-    assert sent.startswith(f"You are the billing assistant.\n\n{pointer()}\n\n{RULES}")
-    assert note("Customer: Chidi Okafor\x1b", ends=False) in sent
+    tail = "Current time: 10:02\n\nCustomer: Chidi Okafor\x1b"
+    assert sent == f"You are the billing assistant.\n\n{RULES}\n\n{tail}"
 
 
 @pytest.mark.parametrize("levers", [None, "prefix: true"])

@@ -15,7 +15,7 @@ from gateway.store.choice import open_store
 from tests.support.backend import Reply
 from tests.support.gateway import eventually, levers
 from tests.support.policies import assistant, system, user
-from tests.support.prompts import MOVE, NAMES, RULES, Moving, note, pointer
+from tests.support.prompts import MOVE, NAMES, RULES, Moving, is_lifted
 
 ROLE = "You work in a bicycle shop."
 CUSTOMER = f"{ROLE}\nCustomer: NAME\n{RULES}"
@@ -33,7 +33,7 @@ def for_customer(name):
 def test_a_slot_moves_from_its_third_value_on(line):
     moving, template = Moving(), f"{ROLE}\n{line}\n{RULES}"
     sent = [moving.text(template.replace("NAME", name)) for name in NAMES]
-    assert [text.startswith(f"{ROLE}\n{pointer()}\n{RULES}") for text in sent] == [
+    assert [text.startswith(f"{ROLE}\n{RULES}") for text in sent] == [
         number > 1 for number in range(len(NAMES))
     ]
 
@@ -51,12 +51,9 @@ def test_an_edited_rule_is_no_slot():
         ("You are Acme's NAME assistant.", ["Billing", "Returns", "Shipping"]),
         ("You are NAME, the voice of Acme.", ["Max", "Pim", "Lou"]),
         ("NAME", ["You sell tyres.", "Translate into Dutch.", "Act as a strict editor."]),
-        (f"{ROLE}\nLanguage: NAME", ["French", "German", "Dutch"]),
-        (f"{ROLE}\n\n## Tone\nNAME\n", ["Keep it short and dry.", "Joke a lot, like a friend."]),
-        (f"{ROLE}\nPlan: NAME", ["free", "plus", "team", "family"]),
     ],
 )
-def test_a_slot_with_a_handful_of_values_stays(opening, values):
+def test_an_opening_with_a_handful_of_values_stays_first(opening, values):
     moving = Moving()
     prompts = [f"{opening}\n{RULES}".replace("NAME", value) for value in values] * 5
     assert [moving.text(prompt) for prompt in prompts] == prompts
@@ -74,21 +71,21 @@ def test_a_role_stays_first_while_what_is_below_it_moves(below):
 
 def test_values_that_prove_few_go_back_and_many_move_for_good():
     moving = Moving()
-    assert pointer() in moving.taught(CUSTOMER, NAMES[:3] * 5)
-    assert pointer() not in moving.taught(CUSTOMER, NAMES[:3] * 10)
-    assert pointer() in moving.taught(CUSTOMER, NAMES + NAMES[:3] * 30)
+    assert is_lifted(moving.taught(CUSTOMER, NAMES[:3] * 5))
+    assert not is_lifted(moving.taught(CUSTOMER, NAMES[:3] * 10))
+    assert is_lifted(moving.taught(CUSTOMER, NAMES + NAMES[:3] * 30))
 
 
-def test_a_plain_word_moves_once_it_has_had_many_values():
-    rooms = "cellar attic porch garden pantry garage studio".split()
-    assert pointer() in Moving().taught(f"{ROLE}\nRoom: NAME\n{RULES}", rooms)
+def test_an_opening_moves_once_it_has_had_many_values():
+    assert is_lifted(Moving().taught(f"You coach NAME at chess.\n{RULES}", NAMES[:3] * 2 + NAMES))
 
 
-def test_a_word_that_changes_with_the_user_moves_with_the_user():
+def test_an_opening_that_changes_with_the_user_moves_with_the_user():
     moving = Moving()
     for name, trade in [*[("Ada", "baker"), ("Bo", "nurse"), ("Cy", "pilot")] * 5, ("Di", "vet")]:
-        sent = moving.text(f"{ROLE}\nTrade: {trade}\n\nBe kind.\n\nCustomer: {name}\n\n{RULES}")
-    assert sent.startswith(f"{ROLE}\n{pointer(1)}\n\nBe kind.\n\n{pointer(2)}\n\n{RULES}")
+        head = f"You advise a {trade}.\n\nBe kind.\n\nCustomer: {name}"
+        sent = moving.text(f"{head}\n\n{RULES}")
+    assert sent == f"{RULES}\n\n{head}"
 
 
 @pytest.mark.parametrize(
@@ -101,7 +98,10 @@ def test_a_word_that_changes_with_the_user_moves_with_the_user():
     ids=["short", "already last", "below the minimum"],
 )
 def test_nothing_moves_for_a_gain_too_small_to_matter(template, options):
-    assert Moving(**options).taught(template) == template.replace("NAME", NAMES[-1])
+    moving = Moving(**options)
+    assert moving.taught(template) == template.replace("NAME", NAMES[-1])
+    plan = moving.plan(messages=[system(template.replace("NAME", "Ivo")), user("Hi")])
+    assert plan.reasons["prefix"].startswith("slots stay in place, since ")
 
 
 def test_a_clock_stays_where_a_slot_that_may_not_move_follows_it():
@@ -113,7 +113,7 @@ def test_a_clock_stays_where_a_slot_that_may_not_move_follows_it():
 def test_a_new_user_with_nothing_in_a_slot_shares_the_prefix():
     moving, template = Moving(), f"{ROLE}\n\n## Memories\nNAME\n\n## Rules\n{RULES}"
     facts = [f"- Is called {name}\n- Owns {len(name)} bicycles" for name in NAMES]
-    assert moving.taught(template, [*facts, ""]).startswith(f"{ROLE}\n\n{pointer()}\n\n## Rules")
+    assert moving.taught(template, [*facts, ""]).startswith(f"{ROLE}\n\n## Rules\n{RULES}")
 
 
 def test_applications_that_share_a_handbook_keep_their_own_templates():
@@ -121,7 +121,7 @@ def test_applications_that_share_a_handbook_keep_their_own_templates():
     openings = [ROLE, "Translate letters into Dutch.", "Tu es un guide.", "Mind the stall."]
     for name in NAMES:
         sent = [moving.text(f"{first}\nCustomer: {name}\n{RULES}") for first in openings]
-    assert [text.partition(RULES)[0] for text in sent] == [f"{o}\n{pointer()}\n" for o in openings]
+    assert [text.partition(RULES)[0] for text in sent] == [f"{o}\n" for o in openings]
 
 
 def test_one_odd_prompt_does_not_undo_a_template():
@@ -142,13 +142,13 @@ def test_a_flood_of_prompts_is_bounded_and_displaces_no_template():
 
 def test_one_team_learns_nothing_from_another():
     moving = Moving("", extra=f"defaults: {{{MOVE}}}")
-    assert pointer() in moving.taught(CUSTOMER)
+    assert is_lifted(moving.taught(CUSTOMER))
     assert moving.text(for_customer("Eve"), team="b") == for_customer("Eve")
 
 
 def test_a_users_slots_go_before_the_history_and_a_requests_after_it():
     moving = Moving(big="late_system: true")
-    template = f"{ROLE}\n\nCustomer: NAME\n\nBe kind.\n\nBasket: COUNT items\n\n{RULES}"
+    template = f"{ROLE}\n\nBasket: COUNT items\n\n## Customer\nName: NAME\n\n## Rules\n{RULES}"
 
     def send(name, number, turns=None):
         return moving.messages(template.replace("NAME", name).replace("COUNT", str(number)), turns)
@@ -157,8 +157,8 @@ def test_a_users_slots_go_before_the_history_and_a_requests_after_it():
         send(name, number)
     history = [user("One"), ANSWER, user("Two"), ANSWER]
     second, third = send("Dana", 20, history[:3]), send("Dana", 21, [*history, user("Three")])
-    assert third[0]["content"].endswith(f"{RULES}\n\n{note('Customer: Dana', ends=False)}")
-    assert third[1:] == [*history, system(note("Basket: 21 items", 2, ends=False)), user("Three")]
+    assert third[0]["content"].endswith(f"{RULES}\n\n## Customer\nName: Dana")
+    assert third[1:] == [*history, system("Basket: 21 items"), user("Three")]
     assert second[:3] == third[:3]
 
 
@@ -169,14 +169,14 @@ def test_values_that_come_again_but_change_within_conversations_go_after_the_his
         for _ in range(3):
             moving.messages(prompt)
         sent = moving.messages(prompt, turns := [*turns, ANSWER, user(f"Turn {minute}")])
-    assert sent[-2] == system(note("Es ist 7 nach zehn.", ends=False))
+    assert sent[-2] == system("Es ist 7 nach zehn.")
 
 
 def test_a_last_slot_moves_only_to_keep_a_history_cached():
     moving, template = Moving(big="late_system: true"), f"{ROLE}\n{RULES}\nBasket: NAME items"
     assert moving.taught(template, "12345678").endswith("Basket: 8 items")
     sent = moving.messages(template.replace("NAME", "9"), [user("a"), ANSWER, user("b")])
-    assert sent[-2] == system(note("Basket: 9 items", ends=False))
+    assert sent[-2] == system("Basket: 9 items")
 
 
 @pytest.mark.parametrize("others_say", ["One", "Something else"])
@@ -184,11 +184,10 @@ def test_a_conversation_that_began_before_the_lesson_keeps_its_form(others_say):
     moving = Moving()
     first = moving.text(for_customer("Zoe"), [user("One")])
     for name in NAMES:
-        assert (pointer() in moving.text(for_customer(name), [user(others_say)])) == (
-            name != "Ada Lovelace"
-        )
+        sent = moving.text(for_customer(name), [user(others_say)])
+        assert is_lifted(sent) == (name != "Ada Lovelace")
     assert moving.text(for_customer("Zoe"), [user("One"), ANSWER, user("More")]) == first
-    assert pointer() in moving.text(for_customer("Zoe"), [user("One")])
+    assert is_lifted(moving.text(for_customer("Zoe"), [user("One")]))
 
 
 def test_a_model_that_binds_thinking_gets_only_moves_that_never_change():

@@ -1,6 +1,5 @@
 """Teaching a planner a template, and reading what it then sends."""
 
-import re
 from itertools import count
 
 from tests.support.policies import Planning, system, user
@@ -8,8 +7,6 @@ from tests.support.policies import Planning, system, user
 MOVE = "prefix: {move_volatile: true}"
 RULES = "\n".join(f"- Orders of kind {n} ship from depot {n % 7} within a week." for n in range(40))
 NAMES = ["Ada Lovelace", "Bo", "Chidi Okafor", "Dana", "Emil", "Farah", "Gus", "Hana"]
-POINTER = re.compile(r"\[see note (\d+) below\]")
-LABELS = re.compile(r"\[(?:see |end of )?note \d+(?: below)?\]")
 
 _conversations = count()
 
@@ -33,9 +30,6 @@ class Moving(Planning):
         return [self.text(template.replace("NAME", value)) for value in values][-1]
 
 
-def pointer(number=1):
-    return f"[see note {number} below]"
-
-
-def note(text, number=1, *, ends=True):
-    return f"[note {number}]\n{text}" + f"\n[end of note {number}]" * ends
+def is_lifted(sent):
+    """Whether the rules no longer end the text."""
+    return RULES in sent and not sent.endswith(RULES)

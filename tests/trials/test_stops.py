@@ -6,6 +6,7 @@ import shutil
 import pytest
 import yaml
 
+from gateway.policy.catalog import CATALOG
 from tests.support import events
 from tests.support.backend import Reply
 from tests.support.gateway import eventually, levers
@@ -292,3 +293,21 @@ def test_finishing_a_stopped_route_leaves_the_budget_its_model(serve, world, gat
     assert gateway_command("trials", "--finish", "main-rule", "--policy", path, "--yes")[0] == 0
     finished = parse(path.read_text()).rules[0].levers
     assert (finished.route, finished.budget.model) == (None, "small")
+
+
+@pytest.mark.parametrize(("harm", "before"), [(False, "passed"), (True, "stopped")])
+def test_once_a_lever_acts_differently_a_pass_is_judged_again_and_a_stop_stays(
+    serve, world, monkeypatch, harm, before
+):
+    gateway = serve(world.rule("share: 50%, max_loss: 30%"))
+    world.small = banana if harm else world.small
+    old = world.drive([gateway], state_is(before))
+    gateway.stop()
+    lever = CATALOG["route"]
+    monkeypatch.setattr(type(lever), "revision", 3)
+    later = serve(world.rule("share: 50%, max_loss: 30%"))
+    new = eventually(lambda: later.get("/gateway/trials").json()["trials"])
+    assert [(trial["id"] == old["id"], trial["state"]) for trial in new] == [
+        (True, "stopped") if harm else (False, "running")
+    ]
+    assert is_off(world, later) == harm

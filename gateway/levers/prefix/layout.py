@@ -4,52 +4,39 @@ Applying it takes a few comparisons and joins, and never looks at single lines. 
 around the values, which stays in this worker's memory and is never stored.
 """
 
+from itertools import pairwise
 from time import monotonic
-from typing import Final, NamedTuple
+from typing import Final
 
-from gateway.levers.prefix.sentences import PIECE_BREAK, PIECE_MARK, line_end, line_start
-from gateway.levers.prefix.slots import Move, Placeholder
+from gateway.levers.prefix.lifting import Lift, Move
+from gateway.levers.prefix.sentences import PIECE_BREAK, PIECE_MARK, line_start
+from gateway.levers.prefix.slots import Placeholder
 from gateway.levers.prefix.templates import Template
 
 Parts = list[str | int]  # fixed text, and the numbers of the placeholders in between
 
 _ANCHOR_CHARS: Final = 32
-
-
-class PointerStyle(NamedTuple):
-    """The wording of a pointer, and of the labels around the moved text. Each takes a number."""
-
-    pointer: str
-    opener: str
-    closer: str
-    stem: str  # a prompt that contains this could fake a label, so no slot of it is moved
-
-
-POINTER_STYLE: Final = PointerStyle(
-    "[see note {} below]", "[note {}]\n", "\n[end of note {}]", "note 1]"
-)
+_MOST_SPACE: Final = 200
 
 
 class MovedText:
-    """Text that was taken out of the system text, ready to be sent later."""
+    """A part of the tail, ready to be sent after the stable text."""
 
-    def __init__(self, text: str, piece: int, is_per_request: bool, is_labelled: bool) -> None:
+    def __init__(self, text: str, piece: int, is_per_request: bool) -> None:
         self.text = text
         self.piece = piece  # the piece that it came from, which decides its role
         self.is_per_request = is_per_request
-        self.is_labelled = is_labelled
 
 
 class SplitPrompt:
-    """One prompt's system text, split into what stays and what moves."""
+    """One prompt's system text, split into its stable text and its tail."""
 
-    def __init__(
-        self, stable: list[str], moved: list[MovedText], lines: str, is_already_last: bool
-    ) -> None:
+    def __init__(self, stable: list[str], moved: list[MovedText], lines: str) -> None:
         self.stable = stable  # what is left of each piece
         self.moved = moved
-        self.lines = lines  # the numbers of the lines that moved, for the reason
-        self.is_already_last = is_already_last
+        self.lines = lines  # the numbers of the tail's lines, for the reason
+        self.is_repeated = False  # up to the history, it is what the last turn sent
+        self.is_held = False  # and that is not quite what the client wrote this time
 
 
 class PromptLayout:
@@ -59,12 +46,12 @@ class PromptLayout:
         self,
         text: str,
         placeholders: list[Placeholder],
-        moves: list[Move],
+        lift: Lift,
         template: Template | None,
-        wording: PointerStyle,
         *,
         takes_late: bool,
     ) -> None:
+        moves, self.why_not = lift
         self.template = template
         self.revision = template.revision if template else 0
         self.placeholders = placeholders
@@ -78,16 +65,13 @@ class PromptLayout:
             if placeholder.slot
         ]
         late = [move for move in moves if move.is_per_request and takes_late]
-        self.moves = [(move.start, move.end, move.is_per_request) for move in moves]
+        self.moves = moves
         self.moves_per_request = any(move.is_per_request for move in moves)
         self._stable_values = [
             at
             for at, b in enumerate(placeholders)
             if not any(m.start <= b.start < m.end for m in late)
         ]
-        # A value must not contain the stem of a pointer. Where there is no pointer, this is the
-        # mark between pieces, which no value may contain anyway.
-        self._stem = wording.stem if any(move.leaves_pointer for move in moves) else PIECE_MARK
         self._steps = [
             (
                 placeholder.accepts,
@@ -98,17 +82,16 @@ class PromptLayout:
             )
             for at, placeholder in enumerate(placeholders)
         ]
-        self._moved: list[tuple[Parts, int, bool, bool]] = []  # the fields of each `MovedText`
-        self._stable = self._prepare(text, moves, wording) if moves else []
+        self._stable = self._stable_parts(text, moves) if moves else []
+        self._moved = self._tail_parts(text, moves) if any(self._stable) else []
         is_fixed = all(isinstance(part, str) for parts in self._stable for part in parts)
         self._fixed = [_filled(parts, []) for parts in self._stable] if is_fixed else None
         self._lines = _line_numbers(text, moves)
         ends = [*(move.start for move in moves[1:]), len(text)]
-        self._is_already_last = all(
-            not (move.leaves_pointer or text[move.end : end].strip(f" \t\r\n{PIECE_MARK}"))
-            and not text[line_start(text, move.start) : move.start].strip()
+        self.is_already_last = not any(
+            move.opener or text[move.end : end].strip(f" \t\r\n{PIECE_MARK}")
             for move, end in zip(moves, ends, strict=False)
-        )
+        ) and all(a.is_per_request <= b.is_per_request for a, b in pairwise(moves))
 
     @property
     def is_current(self) -> bool:
@@ -127,7 +110,7 @@ class PromptLayout:
         for accepts, following, ambiguous in self._steps:
             end = last if following is None else _find(text, following, start, last)
             value = text[start:end]
-            if end < 0 or PIECE_MARK in value or self._stem in value or ambiguous in value:
+            if end < 0 or PIECE_MARK in value or ambiguous in value:
                 return None
             if not accepts(value):
                 return None
@@ -144,43 +127,35 @@ class PromptLayout:
         if not self._moved:
             return None
         stable = self._fixed.copy() if self._fixed else [_filled(p, values) for p in self._stable]
-        moved = [
-            MovedText(_filled(parts, values), piece, is_per_request, is_labelled)
-            for parts, piece, is_per_request, is_labelled in self._moved
-        ]
-        return SplitPrompt(stable, moved, self._lines, self._is_already_last)
+        moved = [MovedText(_filled(parts, values), at, late) for parts, at, late in self._moved]
+        return SplitPrompt(stable, moved, self._lines)
 
-    def _prepare(self, text: str, moves: list[Move], wording: PointerStyle) -> list[Parts]:
-        """Fill `_moved`, and return the parts that stay in each piece."""
+    def _stable_parts(self, text: str, moves: list[Move]) -> list[Parts]:
+        """What is left in each piece."""
         stable: Parts = []
-        done = number = 0
-        for move in moves:
-            parts = self._parts(text, move.start, move.end)
-            start, end, pointer = move.start, move.end, ""
-            if move.leaves_pointer:
-                if move.shares_pointer:
-                    start = done
-                else:
-                    number += 1
-                    pointer = move.bullet + wording.pointer.format(number)
-                openers = "".join(f"{opener}\n" for opener in move.openers if opener)
-                closers = "".join(f"\n{closer}" for closer in move.closers)
-                closers += wording.closer.format(number) * move.marks_end
-                parts = [wording.opener.format(number) + openers, *parts, closers]
-            else:
-                start, end = _with_its_space(text, move)
-            stable += [*self._parts(text, done, max(start, done)), pointer]
+        done = 0
+        for start, end in _cuts(text, moves):
+            stable += self._parts(text, done, max(start, done))
             done = end
-            piece = text.count(PIECE_MARK, 0, move.start)
-            self._moved.append((_merged(parts), piece, move.is_per_request, move.leaves_pointer))
         pieces: list[Parts] = [[]]
         for part in _merged([*stable, *self._parts(text, done, len(text))]):
             first, *others = part.split(PIECE_BREAK) if isinstance(part, str) else [part]
             pieces[-1].append(first)
             pieces += [[other] for other in others]
-        if not any(pieces := [[] if _is_blank(piece) else piece for piece in pieces]):
-            self._moved.clear()  # there is no stable text to put first
-        return pieces
+        return [[] if _is_blank(piece) else piece for piece in pieces]
+
+    def _tail_parts(self, text: str, moves: list[Move]) -> list[tuple[Parts, int, bool]]:
+        """The fields of each `MovedText`: one for each piece, and for how often it changes."""
+        groups: dict[tuple[bool, int], Parts] = {}
+        for move in moves:
+            parts = groups.setdefault(
+                (move.is_per_request, text.count(PIECE_MARK, 0, move.start)), []
+            )
+            start = line_start(text, move.start)
+            start = move.start if text[start : move.start].strip() else start  # with its indent
+            parts += ["\n" if move.continues_block else "\n\n"] * bool(parts)
+            parts += [move.opener, *self._parts(text, start, move.end), move.closer]
+        return [(_merged(groups[key]), key[1], key[0]) for key in sorted(groups)]
 
     def _parts(self, text: str, start: int, end: int) -> Parts:
         parts: Parts = []
@@ -199,18 +174,24 @@ def _find(text: str, literal: str, start: int, end: int) -> int:
     return text.find(literal, at + 1, end)
 
 
-def _with_its_space(text: str, move: Move) -> tuple[int, int]:
-    """The span to cut for a move, widened so that no empty line or double space is left."""
-    start, end = move.start, move.end
-    last = line_end(text, end)
-    if text[end:last].strip():
-        return start, last - len(text[end:last].lstrip())
-    if start > line_start(text, start):
-        return len(text[:start].rstrip(" ")), end
-    last += text.startswith("\r", last)
-    if last < len(text) and not text.startswith(PIECE_BREAK, last):
-        return start, last + 1
-    return start - (start > 0 and not text.endswith(PIECE_BREAK, 0, start)), last
+def _cuts(text: str, moves: list[Move]) -> list[tuple[int, int]]:
+    """The spans to cut, each with the space on one side: the side with fewer line breaks."""
+    spans: list[tuple[int, int]] = []
+    for move in moves:
+        is_next = spans and not text[spans[-1][1] : move.start].strip()
+        spans.append((spans.pop()[0] if is_next else move.start, move.end))
+    cuts = []
+    for start, end in spans:
+        head = text[max(start - _MOST_SPACE, 0) : start].rpartition(PIECE_BREAK)[2]
+        rest = text[end : end + _MOST_SPACE].partition(PIECE_BREAK)[0]
+        before, after = head[len(head.rstrip()) :], rest[: len(rest) - len(rest.lstrip())]
+        indent = after.rpartition("\n")[2] if "\n" in after else ""
+        if before == head or (after != rest and before.count("\n") > after.count("\n")):
+            own_indent = before.rpartition("\n")[2] if before != head else before
+            cuts.append((start - len(own_indent), end + len(after) - len(indent)))
+        else:
+            cuts.append((start - len(before), end + len(after) * (after == rest)))
+    return cuts
 
 
 def _merged(parts: Parts) -> Parts:

@@ -1,12 +1,11 @@
 """Applying the prefix lever to a request, and putting the moved text in its new place."""
 
-from collections.abc import Sized
 from typing import Final
 
 from gateway.levers.prefix.layout import MovedText, SplitPrompt
+from gateway.levers.prefix.lifting import LEAST_GAIN, cache_traits
 from gateway.levers.prefix.markers import name_cache, place_markers, prefix_reaches
-from gateway.levers.prefix.moves import LEAST_GAIN, cache_traits
-from gateway.levers.prefix.splitter import ConversationKeys, Splitter
+from gateway.levers.prefix.splitter import ConversationKeys, Splitter, hold
 from gateway.levers.prefix.tool_order import ToolOrder
 from gateway.plan import SKIPPED, Plan
 from gateway.policy.compiled import Model
@@ -16,12 +15,19 @@ from gateway.runtime.offload import on_loop
 from gateway.wire.content import is_text_part
 from gateway.wire.conversation import SYSTEM_ROLES, Conversation
 from gateway.wire.fingerprint import billing_line
+from gateway.wire.jsoncodec import Json
 
 _EARLY: Final = "the end of the system text"
 _LATE: Final = "a system message after the history"
+_IN_TURN: Final = "the user's last turn"
+_HELD: Final = "a clock or the order of a list was held as in the last turn"
+_HISTORY_LOST: Final = (
+    "the system text has changed since the last turn, so the history is read again"
+)
 
 # About two million tokens. Copying more would stall other streams.
 _LONGEST_SYSTEM_TEXT: Final = 8_000_000
+_LONG_TURN: Final = 1000  # characters
 _SMALL_MINIMUM: Final = 64  # in tokens; any move worth making reaches a cache minimum this low
 
 
@@ -44,15 +50,18 @@ class PrefixLever:
                 tag, done = "sorted", ["tools were put in their stable order"]
 
         split, roles = None, None
-        late = self._takes_late_system(plan.model) and request.can_take_late_system
+        in_system = self._takes_late_system(plan.model) and request.can_take_late_system
+        in_turn = options.in_user_turn and not in_system and _can_edit_turn(plan)
+        late = in_system or in_turn
         if options.move_volatile and (texts := request.system_texts()):
             if (billing := billing_line(texts[0])) and _drop_billing_line(plan, texts):
                 tag, texts, billing = "moved", request.system_texts(), ""
                 done.append("the billing line, which only Anthropic reads, was left out")
             roles = _roles_of_pieces(request) if len(texts) > 1 else None
-            split = self._split(plan, options, texts, billing, late=late)
-            if split and (reason := _rewrite_single_message(plan, texts, split, late=late)):
-                tag, done, split = "moved", [*done, reason], None
+            split = self._split(plan, options, texts, billing, done, late=late)
+            if split and not in_turn and _rewrite_single_message(plan, texts, split, late=late):
+                done += _reasons(split, _LATE if late else "")
+                tag, split = "moved", None
             elif split and not request.set_system_texts(split.stable):
                 why, split = "an unknown field would be lost with the moved text", None
                 plan.decide("volatile", SKIPPED, why)
@@ -64,7 +73,9 @@ class PrefixLever:
             done.append(f"{markers} cache marker{'s' * (markers > 1)} placed")
         if split:
             tag = "moved"
-            done.append(_insert_moved(plan, split, roles, late=late, marked=markers > 0))
+            place = _IN_TURN if in_turn else _LATE if late else ""
+            _insert_moved(plan, split, roles, place, marked=markers > 0)
+            done += _reasons(split, place)
         if options.cache_key and (field := name_cache(plan)):
             done.append(f"{field} names the team")
         plan.decide("prefix", tag, "; ".join(done) or "nothing needed to change")
@@ -81,6 +92,7 @@ class PrefixLever:
         options: Prefix,
         texts: list[str],
         billing: str,
+        done: list[str],
         *,
         late: bool,
     ) -> SplitPrompt | None:
@@ -102,13 +114,25 @@ class PrefixLever:
             options.markers and profile.cache_markers is not None,
         )
 
+        # A short first turn is not worth remembering, and most requests have no second.
+        holds = traits.learns and (conversation[1] is not None or _is_long_turn(items, opening))
+
         def find_split() -> SplitPrompt | None:
             memory = self.splitter.memory_of(plan.team, plan.policy.team_names)
             fit = self.splitter.fit(texts, memory, options, traits, conversation)
             if fit is None:
                 return None
             _, layout, values = fit
-            return layout.split(values)
+            if layout.why_not:
+                done.append(f"slots stay in place, since {layout.why_not}")
+            is_needless = layout.is_already_last and not (late or profile.cache_markers)
+            split = None if is_needless else layout.split(values)
+            if not holds:
+                return split
+            split = split or SplitPrompt(texts.copy(), [], "")
+            if hold(split, memory, conversation, options, late=late):
+                done.append(_HISTORY_LOST)
+            return split if split.moved or split.is_held else None
 
         if options.volatile or options.keep:
             reset_pattern_budget()
@@ -117,9 +141,7 @@ class PrefixLever:
         except SlowPatternError:
             plan.decide("volatile", SKIPPED, "the rule's patterns took too long on this text")
             return None
-        if split is None or (split.is_already_last and not (late or profile.cache_markers)):
-            return None
-        if billing:
+        if split and billing:
             split.stable[0] = billing + split.stable[0]
         return split
 
@@ -141,6 +163,18 @@ def _is_cacheable(plan: Plan[Conversation], texts: list[str]) -> bool:
     return prefix_reaches(request, texts, request.items[request.opening_length() :], tokens)
 
 
+def _can_edit_turn(plan: Plan[Conversation]) -> bool:
+    """Not where the backend would store the edit, or has bound its thinking to the turn."""
+    request = plan.request
+    is_stored = request.api == "responses" and not request.can_take_late_system
+    return not (is_stored or plan.model.profile.binds_thinking or request.question_index() is None)
+
+
+def _is_long_turn(items: list[Json], at: int) -> bool:
+    content = items[at].get("content") if at < len(items) else ""
+    return type(content) is not str or len(content) >= _LONG_TURN
+
+
 def _has_long_history(request: Conversation, opening: int) -> bool:
     history = request.items[opening:-1]
     return len(history) > 2 or sum(len(request.text_of_item(i)) for i in history) >= LEAST_GAIN
@@ -153,11 +187,12 @@ def _end_of_history(
     request = plan.request
     items = request.items
     changes = split is not None and any(each.is_per_request for each in split.moved)
-    if len(items) <= request.opening_length() + 1 or (changes and not late):
+    is_lost = changes and not late and not (split and split.is_repeated)
+    if len(items) <= request.opening_length() + 1 or is_lost:
         return None
     if (question := request.question_index()) is None:
         return None
-    adds_text = changes or plan.levers.retrieval
+    adds_text = (changes and late) or plan.levers.retrieval
     if not adds_text and plan.model.profile.cache_markers == "openai":
         return None  # OpenAI marks the last message by itself
     in_tool_loop = request.role_of(items[-1]) == "tool"
@@ -190,60 +225,63 @@ def _insert_moved(
     plan: Plan[Conversation],
     split: SplitPrompt,
     roles: list[str] | None,
+    late: str,
     *,
-    late: bool,
     marked: bool,
-) -> str:
-    """Add the moved text to a request that has only its stable text left. Return the reason."""
+) -> None:
+    """Add the tail to a request that has only its stable text left. `late` may name a place."""
     request, markers = plan.request, plan.model.profile.cache_markers
-    early, last = _by_place(split.moved, late=late)
+    early, last = _by_place(split.moved, late=bool(late))
     for role, text in _by_role(early, roles) if early else ():
         request.append_system(text, apart=markers is not None, role=role)
         plan.moved_text = text
+    if last and late == _IN_TURN:
+        request.prepend_to_turn(request.question_index() or 0, _joined(last))
+        return
     for role, text in _by_role(last, roles) if last else ():
         # With no breakpoint, OpenAI's cache takes all the opening system messages as one.
         request.add_late_system(text, last=markers == "openai" and not marked, role=role)
         plan.late_texts += (text,)
-    return _reason(split, early, last)
 
 
 def _rewrite_single_message(
     plan: Plan[Conversation], texts: list[str], split: SplitPrompt, *, late: bool
-) -> str | None:
+) -> bool:
     """A quicker way for the usual case: one plain system message, and no cache marker.
 
-    Return the reason, or None if the request is not of that kind and was left alone.
+    Return False if the request is not of that kind, and was left alone.
     """
     request = plan.request
-    items, moved, content = request.items, split.moved, split.stable[0]
+    items, content = request.items, split.stable[0]
     is_plain = len(texts) == 1 and items and items[0].get("content") is texts[0]
     if not is_plain or plan.model.profile.cache_markers or items[0].get("role") not in SYSTEM_ROLES:
-        return None
-    before_history, after_history = _by_place(moved, late=late)
-    early, last = _joined(before_history), _joined(after_history)
+        return False
+    early, last = _by_place(split.moved, late=late)
     if early:
-        plan.moved_text, content = early, f"{content}\n\n{early}"
+        plan.moved_text = _joined(early)
+        content = f"{content}\n\n{plan.moved_text}"
     request.set_items([{**items[0], "content": content}, *items[1:]])
     if last:
-        request.add_late_system(last, role=items[0]["role"])
-        plan.late_texts += (last,)
-    return _reason(split, early, last)
+        request.add_late_system(text := _joined(last), role=items[0]["role"])
+        plan.late_texts += (text,)
+    return True
 
 
 def _by_place(moved: list[MovedText], *, late: bool) -> tuple[list[MovedText], list[MovedText]]:
-    """What goes at the end of the system text, and what goes after the history.
-
-    Text that changes with the user goes first. Text that changes with each request goes after the
-    history if the model takes a `late` system message.
-    """
-    early = [each for each in moved if not each.is_per_request]
-    last = [each for each in moved if each.is_per_request]
-    return (early, last) if late else (early + last, [])
+    """What goes at the end of the system text, and what goes after the history."""
+    if not late:
+        return moved, []
+    return [m for m in moved if not m.is_per_request], [m for m in moved if m.is_per_request]
 
 
-def _reason(split: SplitPrompt, early: Sized, last: Sized) -> str:
-    places = f"{_EARLY} and to {_LATE}" if early and last else _EARLY if early else _LATE
-    return f"system line {split.lines} moved to {places}"
+def _reasons(split: SplitPrompt, late: str) -> list[str]:
+    moved, reasons = split.moved, [_HELD] if split.is_held else []
+    if moved:
+        place = _EARLY
+        if late and moved[-1].is_per_request:
+            place = late if moved[0].is_per_request else f"{_EARLY} and to {late}"
+        reasons.append(f"system line {split.lines} moved to {place}")
+    return reasons
 
 
 def _by_role(moved: list[MovedText], roles: list[str] | None) -> list[tuple[str | None, str]]:
@@ -257,9 +295,4 @@ def _by_role(moved: list[MovedText], roles: list[str] | None) -> list[tuple[str 
 
 
 def _joined(moved: list[MovedText]) -> str:
-    parts: list[str] = []
-    for at, each in enumerate(moved):
-        if at:
-            parts.append("\n\n" if moved[at - 1].is_labelled or each.is_labelled else "\n")
-        parts.append(each.text)
-    return "".join(parts)
+    return moved[0].text if len(moved) == 1 else "\n\n".join([each.text for each in moved])

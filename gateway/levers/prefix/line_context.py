@@ -34,17 +34,6 @@ _LIST_ITEM = re.compile(r"\s*+[-*+\u2022] ")
 # A table row, a quotation, a numbered step, a line of data or code, or half of a sentence.
 _PART_OF_SOMETHING = re.compile(r"\s*+(?:[|>{}\"']|\d+[.)] |.*(?:\S\t|[,;:{(\[\\]\s*$))")
 _POINTS_ELSEWHERE = re.compile(r"\b(?:above|below|following|as follows|aforementioned)\b", re.I)
-_POINTS_BACK = re.compile(
-    r"\s*+(?:it(?!(?: is|'s) (?:\w+ )?(?:important|essential|vital|crucial|critical|your|now))"
-    r"|he|she|they|his|her|their|that|otherwise|then|therefore|if so|if not"
-    r"|use (?:it|this|that))\b",
-    re.IGNORECASE,
-)
-
-
-def refers_back(text: str) -> bool:
-    """Whether the text opens with a word such as "it", which needs the sentence before."""
-    return _POINTS_BACK.match(text) is not None
 
 
 def stands_alone(text: str) -> bool:
@@ -98,7 +87,7 @@ class LineContext:
         goes_deeper = _indent(after) > _indent(line) and not (
             _indent(line) == 0 and self._all_indented
         )
-        return goes_deeper or refers_back(after) or _wraps(line, after)
+        return goes_deeper or _wraps(line, after)
 
     def _paragraph_start(self, at: int) -> int:
         start = at

@@ -26,6 +26,7 @@ _BREAK = re.compile(
 # Chinese, Japanese and Thai put no space between words, so there each character counts as one.
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+(?:@\w+)?")
+_TERM = re.compile(rf"(?=([{_UNSPACED}\uac00-\ud7a3]{{2}}))|([^\W\d_{_UNSPACED}]{{4,}})")
 _LABEL = re.compile(
     r"[\W_]*+([^\W\d][\w '/()-]{0,40}?)[*_\"' ]*(?!(?<=\d):\d|://)[:\uff1a=>][*_ ]*[^\s*_]"
 )
@@ -72,6 +73,11 @@ def split_as_known(
 def words_of(text: str) -> list[str]:
     """The first few dozen words."""
     return _WORD.findall(text, 0, _LOOKED_AT)
+
+
+def terms_of(text: str) -> list[str]:
+    """The words by which another sentence could name what this text holds, in lower case."""
+    return list(dict.fromkeys(a or b for a, b in _TERM.findall(text[:_LOOKED_AT].lower())))
 
 
 def label_of(line: str) -> str | None:

@@ -12,8 +12,9 @@ from typing import Final
 
 from mypy_extensions import mypyc_attr
 
-from gateway.levers.prefix.layout import POINTER_STYLE, PointerStyle, PromptLayout
-from gateway.levers.prefix.moves import CacheTraits, choose_moves
+from gateway.levers.prefix.holding import can_hold
+from gateway.levers.prefix.layout import PromptLayout, SplitPrompt
+from gateway.levers.prefix.lifting import CacheTraits, lift
 from gateway.levers.prefix.sentences import (
     PIECE_BREAK,
     PIECE_MARK,
@@ -67,15 +68,16 @@ class TeamPrompts:
         # For each conversation, the layout that it began with and the hash of its stable values.
         # It is written for every request, so it is a plain table that drops its older half.
         self.pins: dict[int, tuple[tuple[int, int], ...]] = {}
+        # What each conversation last sent before its history.
+        self.sent: LRU[int, list[str]] = LRU(_ROOM // shares)
         # The layout that matched last, since most teams send one template again and again.
         self.last: tuple[Hashable, int, PromptLayout] | None = None
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
 class Splitter:
-    def __init__(self, wording: PointerStyle = POINTER_STYLE) -> None:
+    def __init__(self) -> None:
         self.teams: PerTeam[TeamPrompts] = PerTeam(idle_s=TEMPLATE_LIFETIME_S)
-        self._wording = wording
         self._numbers = count()
 
     def memory_of(self, team: str, teams: Collection[str]) -> TeamPrompts:
@@ -114,49 +116,62 @@ class Splitter:
         later_key: int | None,
     ) -> LayoutMatch:
         """The slow path: work out what moves in a prompt that matches no layout."""
-        volatile = VolatileLines(text, options)
-        moves, match = volatile.moves(), None
-        placeholders = [each for move in moves for each in move.placeholders]
+        lines = VolatileLines(text, options)
+        volatile, match = lines.spans(), None
         if traits.learns and len(text) <= _LONGEST_COMPARED:
-            match = match_template(text, moves, memory.templates, memory.seed)
+            match = match_template(text, volatile, memory.templates, memory.seed, later_key)
+        volatile = match.volatile if match else volatile
+        placeholders = [each for span in volatile for each in span.placeholders]
         if match:
-            values = {gap.slot: text[gap.start : gap.end] for gap in match.gaps}
-            match.template.observe(values, later_key, memory.seed)
-            is_safe = self._wording.stem not in text  # or the prompt could fake a label
-            moves = match.volatile_moves
-            placeholders = [each for move in moves for each in move.placeholders]
-            if is_safe:
-                moves = choose_moves(text, match, volatile.kept, traits)
             placeholders += [
-                _placeholder_for(text, gap, match, memory.seed, options, is_safe=is_safe)
-                for gap in match.gaps
+                _placeholder_for(text, gap, match, memory.seed, options) for gap in match.gaps
             ]
             placeholders.sort(key=lambda each: each.start)
-        template = match.template if match else None
         layout = PromptLayout(
-            text, placeholders, moves, template, self._wording, takes_late=traits.takes_late
+            text,
+            placeholders,
+            lift(text, volatile, match, lines.kept, traits),
+            match.template if match else None,
+            takes_late=traits.takes_late,
         )
         return next(self._numbers), layout, [text[each.start : each.end] for each in placeholders]
 
 
+def hold(
+    split: SplitPrompt, memory: TeamPrompts, keys: ConversationKeys, options: Prefix, *, late: bool
+) -> bool:
+    """Put back what the conversation last sent before its history, if that says the same.
+
+    Return True if it does not, and the history is therefore lost.
+    """
+    early = [each for each in split.moved if not (late and each.is_per_request)]
+    texts = [*split.stable, *[each.text for each in early]]
+    key = keys[0] if keys[1] is None else keys[1]
+    own = memory.sent.get(key)
+    earlier = own or memory.sent.get(keys[0])
+    split.is_repeated = earlier == texts
+    if earlier and not split.is_repeated and can_hold(earlier, texts, options):
+        texts, split.stable = earlier, earlier[: len(split.stable)]
+        for each, text in zip(early, earlier[len(split.stable) :], strict=True):
+            each.text = text
+        split.is_repeated = split.is_held = True
+    if not (own and split.is_repeated):
+        memory.sent.put(key, texts, sum([len(text) for text in texts]) + 200)
+    return own is not None and not split.is_repeated
+
+
 def _placeholder_for(
-    text: str,
-    gap: SlotSpan,
-    match: TemplateMatch,
-    seed: int,
-    options: Prefix,
-    *,
-    is_safe: bool,
+    text: str, gap: SlotSpan, match: TemplateMatch, seed: int, options: Prefix
 ) -> Placeholder:
     """The placeholder for a slot. It accepts only values that a full analysis would treat alike."""
     facts, keep, first = gap.slot.facts, options.keep, text[gap.start : gap.end]
     is_block, opening = facts.is_block, match.template.opening
     accepts: Callable[[str], bool]
-    if not (gap.slot.moves and is_safe):  # a new value may be another bot's, with its own clock
+    if not gap.slot.moves:  # a new value may be another bot's, with its own clock
         own = digest(first, seed)
 
         def accepts(value: str) -> bool:
-            return (key := digest(value, seed)) == own or (is_safe and key in facts.values)
+            return (key := digest(value, seed)) == own or key in facts.values
 
     else:
         was_kept = _holds_kept(keep, first)

@@ -18,6 +18,7 @@ HEADING = re.compile(r"\s*+(#{1,6}) ")
 _MARKER = re.compile(r"\s*+(?:([^\w\s\1])\1\1|\[[^\]]{1,40}\]\s*$|(?:BEGIN|END|START)\b)")
 FENCE = re.compile(r"^[ \t]*+(`{3,20}+|~{3,20}+|\"\"\"|''')(?!.*\1)", re.MULTILINE)
 
+_STEP = re.compile(r"\d{1,3}[.)] ")
 _TAG = re.compile(r"<(/?)([^\W\d][\w:.-]{0,60})(?:\s[^<>]{0,300})?(?<!/)>")
 _BRACKET = re.compile(r"[\[\]{}]")
 _QUOTE = re.compile(r"(?<![\w\"])\"[^\"\n]{1,4000}+\"|\u201c[^\u201c\u201d]{1,4000}+\u201d")
@@ -27,19 +28,19 @@ _TITLE = re.compile(
     r"|\*\*[^*]{1,60}\*\*|\[[^\]/]{1,40}\]|\u3010.{1,40}\u3011|[A-Z][A-Z _]{2,40}"
 )
 _RULE = re.compile(r"\s*+(?:-{3,}|={3,}|\*{3,})\s*$")
-_MOST_OPENERS = 20_000
-_COLONS = (":", "\uff1a")
+COLONS = (":", "\uff1a")
 
 Span = tuple[int, int]
 
 
 class BlockKind(Enum):
     WHOLE = auto()  # a fence, a table, JSON or a quotation, which is never taken apart
-    ELEMENT = auto()  # between XML tags
+    STEPS = auto()  # a numbered list
+    ELEMENT = auto()  # between XML tags, or lines such as `--- BEGIN ---` and `--- END ---`
     SECTION = auto()  # under a Markdown heading
     INTRODUCED = auto()  # after a line such as `Customer:`
     PARAGRAPH = auto()
-    ITEM = auto()
+    ITEM = auto()  # of a list, with the lines that are indented below it
 
 
 class PromptBlock(NamedTuple):
@@ -71,7 +72,7 @@ def masked(text: str, gaps: list[Span]) -> str:
 def introduces(line: str) -> bool:
     """Whether a line announces what follows it, as `Customer:` or `[Context]` does."""
     is_title = _TITLE.fullmatch(line.strip()) and not _ENDS.search(line)
-    return bool(is_title) or line.rstrip("*_ \r").endswith(_COLONS)
+    return bool(is_title) or line.rstrip("*_ \r").endswith(COLONS)
 
 
 def are_pair(top: str, bottom: str) -> bool:
@@ -81,13 +82,8 @@ def are_pair(top: str, bottom: str) -> bool:
     return top == bottom or bool(_ENDS.search(bottom) and not _ENDS.search(top))
 
 
-def is_too_intricate(text: str) -> bool:
-    """Whether working out its structure would stall other streams."""
-    return sum(map(text.count, '<[{"\u201c')) > _MOST_OPENERS
-
-
 def blocks_of(text: str, mask: str, gaps: list[Span], apart: list[Span]) -> list[PromptBlock]:
-    """The blocks in each piece that has a slot. `mask` is the text with its `gaps` masked.
+    """The blocks in each piece. `mask` is the text with its `gaps` masked.
 
     No paragraph extends over a span that is `apart`, such as a clock.
     """
@@ -95,12 +91,13 @@ def blocks_of(text: str, mask: str, gaps: list[Span], apart: list[Span]) -> list
     start = 0
     for piece in mask.split(PIECE_MARK):
         end = start + len(piece)
-        if own := [gap for gap in gaps if start <= gap[0] < end]:
-            fences = list(_fences(text, mask, start, end, own))
-            inner = [(fence.start - start, fence.end - start) for fence in fences]
-            plain = _Piece(text, masked(piece, inner), start, own)
-            blocks += [*fences, *plain.elements(), *plain.brackets(), *plain.quotations()]
-            blocks += [*plain.sections(), *plain.paragraphs(apart), *plain.tables(), *plain.items()]
+        own = [gap for gap in gaps if start <= gap[0] < end]
+        fences = list(_fences(text, mask, start, end, own))
+        inner = [(fence.start - start, fence.end - start) for fence in fences]
+        plain = _Piece(text, masked(piece, inner), start, own)
+        blocks += [*fences, *plain.elements(), *plain.marked(), *plain.brackets()]
+        blocks += [*plain.quotations(), *plain.sections(), *plain.paragraphs(apart)]
+        blocks += [*plain.tables(), *plain.steps(), *plain.items()]
         start = end + 1
     return blocks
 
@@ -153,6 +150,27 @@ class _Piece:
             if (gap := next(holders, None)) and f"<{name}" not in self._value(gap):
                 yield PromptBlock(BlockKind.WHOLE, start, gap[1], start)
 
+    def marked(self) -> Iterator[PromptBlock]:
+        top = None
+        for line in self._lines:
+            if not _MARKER.match(line.text) or _RULE.match(line.text):
+                continue
+            if top and are_pair(top.text, line.text):
+                yield PromptBlock(BlockKind.ELEMENT, top.start, line.end, top.end, line.text)
+                top = None
+            else:
+                top = line
+
+    def steps(self) -> Iterator[PromptBlock]:
+        first = last = None
+        for line in [*filter(_has_text, self._lines), _Line(0, 0, "", 0)]:
+            is_step = _STEP.match(self._text, line.start, line.end)
+            if is_step or (first and line.indent > first.indent):
+                first, last = first or line, line
+            elif first and last:
+                yield PromptBlock(BlockKind.STEPS, first.start, last.end, first.start)
+                first = None
+
     def brackets(self) -> Iterator[PromptBlock]:
         opened: list[tuple[str, int]] = []
         for bracket in _BRACKET.finditer(self._mask):
@@ -186,9 +204,10 @@ class _Piece:
         first: _Line | None = None
         last = _Line(0, 0, "", 0)
         ends = {end for _, end in apart}
+        markers = {block.start for block in self.marked()}
         for line in [*self._lines, _Line(0, 0, "# ", 0)]:
             is_heading = HEADING.match(line.text) or _RULE.match(line.text)
-            is_introduction = not is_heading and introduces(line.text)
+            is_introduction = not (is_heading or line.start in markers) and introduces(line.text)
             is_apart = line.end in ends and line.text
             if first and (is_heading or is_introduction or is_apart or not line.text):
                 yield PromptBlock(BlockKind.PARAGRAPH, first.start, last.end, first.start)
@@ -214,13 +233,12 @@ class _Piece:
                 first = None
 
     def items(self) -> Iterator[PromptBlock]:
-        """Each list item or field, with the lines that are indented below it."""
         opened: list[_Line] = []
         last = _Line(0, 0, "", 0)
         for line in [*self._lines, last]:
             while opened and (not line.text or line.indent <= opened[-1].indent):
                 if (head := opened.pop()) is not last and self._is_item(head):
-                    yield PromptBlock(BlockKind.ITEM, head.start, last.end, head.start)
+                    yield PromptBlock(BlockKind.ITEM, head.start, last.end, head.end)
             if line.text:
                 opened.append(last := line)
 

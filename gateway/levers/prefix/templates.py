@@ -22,9 +22,11 @@ from gateway.levers.prefix.sentences import (
     likeness_of,
     sentences_of,
     split_as_known,
+    terms_of,
     words_of,
 )
-from gateway.levers.prefix.slots import HANDFUL, Move, Slot, SlotFacts, kind_named_by
+from gateway.levers.prefix.slots import HANDFUL, ChangeRate, Slot, SlotFacts
+from gateway.levers.prefix.volatile import VolatileSpan
 from gateway.runtime.lru import LRU
 from gateway.wire.fingerprint import digest
 
@@ -118,15 +120,16 @@ class Template:
         learned, values = False, {}
         for slot, text in texts.items():
             values[slot] = value = digest(text, seed)
-            learned |= slot.observe(text, value, self.requests, seed)
+            learned |= slot.observe(text, value, seed)
         if conversation is not None:
             self._turns = turns = self._turns or LRU(_MOST_CONVERSATIONS)
             for slot, value in (turns.get(conversation) or {}).items():
                 learned |= slot.observe_turn(has_changed=values.get(slot) != value)
             turns.put(conversation, values)
         if learned:
+            users = [len(s.facts.values) for s in texts if s.facts.rate is ChangeRate.PER_USER]
             for slot in texts:
-                any(slot.follow(other) for other in texts)
+                slot.has_company = users.count(len(slot.facts.values)) > 1
             self.revise()
 
     def _has_lost_neighbour(self, slot: Slot) -> bool:
@@ -240,6 +243,7 @@ class SlotSpan(NamedTuple):
     start: int
     end: int
     slot: Slot
+    terms: list[str]  # the words in it that the slot's other values have too
 
 
 @dataclass(slots=True)
@@ -249,32 +253,31 @@ class TemplateMatch:
     template: Template
     stable: list[Sentence]
     gaps: list[SlotSpan]
-    volatile_moves: list[Move]  # those that are no part of a slot's value
-    opening: Sentence  # the first sentence, clocks aside
+    volatile: list[VolatileSpan]  # those that are no part of a slot's value
 
 
 class _SentenceOutline(NamedTuple):
     sentences: list[Sentence]
-    volatile_at: dict[int, Move]  # by their places among the sentences
-    opening: Sentence
+    volatile_at: dict[int, VolatileSpan]  # by their places among the sentences
+    opening: Sentence  # the first sentence, clocks aside
     likeness: frozenset[int]  # of the opening
     sizes: Skeleton
 
 
 def match_template(
-    text: str, volatile_moves: list[Move], templates: Templates, seed: int
+    text: str, volatile: list[VolatileSpan], templates: Templates, seed: int, turn_of: int | None
 ) -> TemplateMatch | None:
-    """Find the prompt's template, and narrow its skeleton to what this prompt has too."""
+    """Find the prompt's template and teach it this prompt. `turn_of` names its conversation."""
     if sum(map(text.count, _ENDINGS)) > _MOST_SENTENCES or text.count(PIECE_MARK) > _MOST_GAPS * 2:
         return None
     found = sentences_of(text, seed)
-    if (outline := _outline(text, found, volatile_moves, seed)) is None:
+    if (outline := _outline(text, found, volatile, seed)) is None:
         return None
     known = templates.closest(outline.likeness, outline.sizes)
     if known and not known.skeleton.keys() <= outline.sizes.keys():
         finer = [part for s in found for part in split_as_known(text, s, known.skeleton, seed)]
         if len(finer) > len(found):
-            outline = _outline(text, finer, volatile_moves, seed) or outline
+            outline = _outline(text, finer, volatile, seed) or outline
     sentences, volatile_at, opening, likeness, sizes = outline
     template = templates.learn(known, likeness, sizes)
 
@@ -284,26 +287,28 @@ def match_template(
             changes[n] for n in (at - 1, at + 1) if _is_text(n, changes, volatile_at)
         )
     runs = _split_after_opening(text, sentences, _runs(sentences, changes), opening)
+    slots = template.slots_between(_bounds(sentences, runs))
+    spans = [(sentences[run.start].start, sentences[run.stop - 1].end) for run in runs]
+    template.observe({s: text[a:b] for s, (a, b) in zip(slots, spans, strict=True)}, turn_of, seed)
     gaps = []
-    for run, slot in zip(runs, template.slots_between(_bounds(sentences, runs)), strict=True):
-        above = sentences[run.start - 1] if run.start else Sentence(0, 0, EDGE)
-        slot.opens_prompt = sentences[run.start] is opening
-        slot.titled_kind = kind_named_by(text[above.start : above.end])
-        gaps.append(SlotSpan(sentences[run.start].start, sentences[run.stop - 1].end, slot))
+    for slot, (start, end) in zip(slots, spans, strict=True):
+        value = text[start:end]
+        slot.opens_prompt, slot.is_field = start == opening.start, bool(label_of(value))
+        terms = [term for term in terms_of(value) if digest(term, seed) in slot.facts.terms]
+        gaps.append(SlotSpan(start, end, slot, terms))
     inside = {at for run in runs for at in run}
     return TemplateMatch(
         template,
         [s for at, s in enumerate(sentences) if not (at in inside or at in volatile_at)],
         gaps,
-        [move for at, move in volatile_at.items() if at not in inside],
-        opening,
+        [span for at, span in volatile_at.items() if at not in inside],
     )
 
 
 def _outline(
-    text: str, found: list[Sentence], volatile_moves: list[Move], seed: int
+    text: str, found: list[Sentence], volatile: list[VolatileSpan], seed: int
 ) -> _SentenceOutline | None:
-    sentences, volatile_at = _with_volatile_merged(text, found, volatile_moves, seed)
+    sentences, volatile_at = _with_volatile_merged(text, found, volatile, seed)
     own = (s for at, s in enumerate(sentences) if at not in volatile_at and s.digest != EDGE)
     if len(sentences) > _MOST_SENTENCES or (opening := next(own, None)) is None:
         return None
@@ -313,25 +318,25 @@ def _outline(
     return _SentenceOutline(sentences, volatile_at, opening, likeness, sizes)
 
 
-def _is_text(at: int, changes: list[bool], volatile_at: dict[int, Move]) -> bool:
+def _is_text(at: int, changes: list[bool], volatile_at: dict[int, VolatileSpan]) -> bool:
     return 0 <= at < len(changes) and at not in volatile_at
 
 
 def _with_volatile_merged(
-    text: str, sentences: list[Sentence], volatile_moves: list[Move], seed: int
-) -> tuple[list[Sentence], dict[int, Move]]:
+    text: str, sentences: list[Sentence], volatile: list[VolatileSpan], seed: int
+) -> tuple[list[Sentence], dict[int, VolatileSpan]]:
     """Count each volatile span as one sentence, which is identified by its first word."""
     if PIECE_MARK in text:
         edge = digest(PIECE_MARK, seed)
         sentences = [s._replace(digest=EDGE) if s.digest == edge else s for s in sentences]
     merged: list[Sentence] = []
     volatile_at, done = {}, 0
-    for move in volatile_moves:
-        merged += sentences[done : bisect_left(sentences, (move.start,))]
-        done = bisect_left(sentences, (move.end,))
-        word = "".join(words_of(text[move.start : move.end])[:1])
-        volatile_at[len(merged)] = move
-        merged.append(Sentence(move.start, move.end, digest(f"\0{word * word.isalpha()}", seed)))
+    for span in volatile:
+        merged += sentences[done : bisect_left(sentences, (span.start,))]
+        done = bisect_left(sentences, (span.end,))
+        word = "".join(words_of(text[span.start : span.end])[:1])
+        volatile_at[len(merged)] = span
+        merged.append(Sentence(span.start, span.end, digest(f"\0{word * word.isalpha()}", seed)))
     return merged + sentences[done:], volatile_at
 
 

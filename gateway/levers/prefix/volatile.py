@@ -5,13 +5,14 @@ The result depends on the text alone, so it is the same in every turn and on eve
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from typing import Literal
 
-from gateway.levers.prefix.line_context import LineContext, refers_back, stands_alone
+from gateway.levers.prefix.line_context import LineContext, stands_alone
 from gateway.levers.prefix.sentences import PIECE_MARK, sentences_of
-from gateway.levers.prefix.slots import Move, Placeholder
+from gateway.levers.prefix.slots import Placeholder
 from gateway.levers.prefix.structure import HEADING, Span, are_pair, introduces
 from gateway.policy.levers import Prefix
 from gateway.policy.patterns import first_match
@@ -69,26 +70,28 @@ _DIGIT = re.compile(r"\d")
 # A clock beyond this line leaves thousands of tokens cached before it. It is learned like any slot.
 _HORIZON = 600
 _MOST_LINES = 20_000
-_MOST_MOVES = 32
+_MOST_SPANS = 32
 _LONGEST_LINE = 240
 _LONGEST_STAMP = 60
 _LONGEST_SEARCH = 2000
 _NO_DIGITS = bytes.maketrans(b"123456789", b"000000000")
 
 _OPENING_TAG = re.compile(r"\s*+<([^\W\d][\w:.-]*)(?:\s[^<>]*)?(?<!/)>")
-_WHAT_MOVES = r"(?:date|time|day|moment|clock|timestamp|id|value|details|facts|information)s?"
-_POINTS_AT_IT = re.compile(
-    r"\b(?:trust|use|prefer|take|treat|from|on|with|by|to|of|against) (?:that|this|it|these|them)\b"
-    rf"|\b(?:that|this|these|those) {_WHAT_MOVES}\b|\babove\b"
-    # In other languages there is no telling, so a pointer is left to be safe.
-    r"|[^\W\x00-\x7f]|\b(?:es[aeo]s?|est[aeo]s?|cette|ces?|cela|dies\w*|da(?:mit|von|ran))\b",
-    re.IGNORECASE,
-)
-# A clock's sentence may also say who the model is or what it must do. It then leaves a pointer.
-_SAYS_MORE = re.compile(r"\byou(?: are|'re| must| follow| work| help)\b", re.IGNORECASE)
-_POINTS_FROM_AFAR = re.compile(
-    rf"{_WHAT_MOVES}(?: \w+){{0,2}} \Z|\A(?: \w+)? {_WHAT_MOVES}\b", re.I
-)
+
+
+@dataclass(slots=True)
+class VolatileSpan:
+    """Volatile lines or a sentence, with any tags or heading that hold nothing else."""
+
+    start: int
+    end: int
+    placeholders: list[Placeholder]
+
+
+def is_clock(line: str, at: int) -> bool:
+    """Whether the sentence at this position of a line gives the present time."""
+    sentence = next((line[a:b] for a, b, _ in sentences_of(line, 0) if at < b), line)
+    return len(sentence) <= _LONGEST_LINE and _shape_of(sentence, at_top=False) == "named"
 
 
 def matches(patterns: Sequence[str], line: str) -> bool:
@@ -114,48 +117,47 @@ class VolatileLines:
             at = end
         return spans
 
-    def moves(self) -> list[Move]:
-        """A move for each volatile line, block or sentence, in order."""
-        moves: list[Move] = []
+    def spans(self) -> list[VolatileSpan]:
+        """Each volatile line, block or sentence, in order."""
+        spans: list[VolatileSpan] = []
         at = 0
-        while at < len(self._lines) and len(moves) < _MOST_MOVES:
-            line, end, move = self._lines[at], at + 1, None
+        while at < len(self._lines) and len(spans) < _MOST_SPANS:
+            line, end, span = self._lines[at], at + 1, None
             if (
                 self._options.volatile
                 and line.strip(f" \t\r{PIECE_MARK}")
                 and self._matches_rule(line)
             ):
                 end = _end_of_block(self._lines, at)
-                move = self._whole(at, end, self._rule_block_check)
-                move.leaves_pointer = move.marks_end = end > at + 1
+                span = self._whole(at, end, self._rule_block_check)
             elif at < _HORIZON:
-                move = self._clock(at)
-            if move and not any(a < move.end and move.start < b for a, b in self.kept):
-                if moves and self._are_adjacent_lines(moves[-1], move):
-                    moves[-1].join(move)
+                span = self._clock(at)
+            if span and not any(a < span.end and span.start < b for a, b in self.kept):
+                if spans and self._are_adjacent_lines(spans[-1], span):
+                    spans[-1].end = span.end
+                    spans[-1].placeholders += span.placeholders
                 else:
-                    moves.append(move)
+                    spans.append(span)
             at = end
-        floors = [0, *(move.end for move in moves)]
-        for move, floor in zip(moves, floors, strict=False):
-            self._take_wrapper(move, floor)
-            move.leaves_pointer |= self._is_pointed_at(move)
-        return moves
+        floors = [0, *(span.end for span in spans)]
+        for span, floor in zip(spans, floors, strict=False):
+            self._take_wrapper(span, floor)
+        return spans
 
-    def _clock(self, at: int) -> Move | None:
+    def _clock(self, at: int) -> VolatileSpan | None:
         line, context = self._lines[at], self._context
         if len(line) > _LONGEST_LINE:
             return self._sentence(at)
         shape = _shape_of(line, at_top=at < 2)
-        if shape == "named" and ". " in line and (move := self._sentence(at)):
-            return move
+        if shape == "named" and ". " in line and (span := self._sentence(at)):
+            return span
         is_lone = shape == "bare" and self._bare_lines == 1 and not context.is_introduced(at)
         if (shape == "named" or is_lone) and context.is_movable(at):
             return self._whole(at, at + 1, self._similarity_check(line.strip("\r"), at_top=at < 2))
         return None
 
-    def _sentence(self, at: int) -> Move | None:
-        """Move only the sentence with the clock, unless the rest of a short line refers to it."""
+    def _sentence(self, at: int) -> VolatileSpan | None:
+        """The sentence with the clock, in a line that has others."""
         line = self._lines[at][:_LONGEST_SEARCH]
         for start, end, _ in sentences_of(line, 0):
             sentence, before, after = line[start:end], line[:start], line[end:]
@@ -164,20 +166,17 @@ class VolatileLines:
             is_cut = end == _LONGEST_SEARCH
             if is_cut or not (before + after).strip() or self._context.is_quoted(at):
                 return None
-            is_short = len(line) <= _LONGEST_LINE and not before.strip()
-            if is_short and (refers_back(after) or _POINTS_AT_IT.search(after)):
-                return None
             if not (stands_alone(sentence) and stands_alone(before or sentence)):
                 return None
             start, end = start + self._starts[at], end + self._starts[at]
             placeholder = Placeholder(start, end, self._similarity_check(sentence, at_top=False))
-            return Move(start, end, leaves_pointer=refers_back(after), placeholders=[placeholder])
+            return VolatileSpan(start, end, [placeholder])
         return None
 
-    def _whole(self, first: int, stop: int, accepts: Callable[[str], object]) -> Move:
+    def _whole(self, first: int, stop: int, accepts: Callable[[str], object]) -> VolatileSpan:
         start, end = self._span(first, stop)
         placeholder = Placeholder(start, end, accepts, is_block=stop > first + 1)
-        return Move(start, end, leaves_pointer=False, placeholders=[placeholder])
+        return VolatileSpan(start, end, [placeholder])
 
     def _similarity_check(self, clock: str, *, at_top: bool) -> Callable[[str], bool]:
         """A test of whether another prompt's value in this place is the same kind of clock."""
@@ -210,55 +209,33 @@ class VolatileLines:
 
         return is_named_block
 
-    def _take_wrapper(self, move: Move, floor: int) -> None:
+    def _take_wrapper(self, span: VolatileSpan, floor: int) -> None:
         """Take along the tags, heading or label that would be left with nothing in them."""
         text = self._text
-        while above := text[max(floor, move.start - _LONGEST_SEARCH) : move.start].rstrip():
+        while above := text[max(floor, span.start - _LONGEST_SEARCH) : span.start].rstrip():
             top = above.rpartition("\n")[2]
-            rest = text[move.end : move.end + _LONGEST_SEARCH]
+            rest = text[span.end : span.end + _LONGEST_SEARCH]
             bottom = rest.lstrip().partition("\n")[0].rstrip()
             own_line, _, after = rest.partition("\n")
-            start = text.rfind(top, floor, move.start)
-            if own_line.strip() or "\n" not in text[start : move.start]:
+            start = text.rfind(top, floor, span.start)
+            if own_line.strip() or "\n" not in text[start : span.start]:
                 return
             tag, is_last = _OPENING_TAG.fullmatch(top), not bottom.strip(PIECE_MARK)
             if (tag and bottom == f"</{tag[1]}>") or are_pair(top.strip(), bottom):
-                move.end = text.index(bottom, move.end) + len(bottom)
+                span.end = text.index(bottom, span.end) + len(bottom)
             elif heading := HEADING.match(top):
                 following = HEADING.match(bottom)
                 if not (is_last or (following and len(following[1]) <= len(heading[1]))):
                     return
             elif not (introduces(top) and ". " not in top and _ends_paragraph(after)):
                 return
-            move.start = start
+            span.start = start
 
-    def _is_pointed_at(self, move: Move) -> bool:
-        """Whether the text that stays refers to what moves, so that a pointer is needed."""
-        if _SAYS_MORE.search(self._text, move.start, min(move.end, move.start + _LONGEST_LINE)):
-            return True
-        following = self._text[move.end : move.end + _LONGEST_LINE].strip(f" \t\r\n{PIECE_MARK}")
-        sentences = sentences_of(following, 0)
-        if sentences and _POINTS_AT_IT.search(following[: sentences[0].end]):
-            return True
-        return bool(following) and self._has_far_pointer
-
-    @cached_property
-    def _has_far_pointer(self) -> bool:
-        """Whether the prompt says something like "the date given above"."""
-        parts = self._text.split("above", _HORIZON)
-        pairs = zip(parts, parts[1:], strict=False)  # noqa: RUF007 (the ends are cut below)
-        return any(
-            _POINTS_FROM_AFAR.search(part)
-            for a, b in pairs
-            for part in (f"|{a[-40:]}", b[:40] + "|")
-        )
-
-    def _are_adjacent_lines(self, one: Move, other: Move) -> bool:
-        are_plain = not (one.leaves_pointer or other.leaves_pointer)
+    def _are_adjacent_lines(self, one: VolatileSpan, other: VolatileSpan) -> bool:
         begins_line = not one.start or self._text[one.start - 1] == "\n"
         ends_line = self._text[other.end : other.end + 1] in ("", "\r", "\n")
         is_next = self._text[one.end : other.start] in ("\n", "\r\n")
-        return are_plain and begins_line and ends_line and is_next
+        return begins_line and ends_line and is_next
 
     def _span(self, first: int, stop: int) -> Span:
         return self._starts[first], self._starts[stop - 1] + len(self._lines[stop - 1].rstrip("\r"))
