@@ -80,15 +80,16 @@ def cases(part: str, form: str | None) -> list[Case]:
             system = filled(template, values | DATA["texts"])[0]
             # The lessons are one other conversation, whose form the questions' does not inherit.
             history = HISTORY if at >= LESSONS else [turn | {"content": "Hi."} for turn in HISTORY]
-            for kind in KINDS:
-                for question, name in template.get(kind, {}).items():
-                    turn = {"role": "user", "content": question}
-                    asked = [{"role": "system", "content": system}, *history, turn]
-                    if at >= LESSONS:
-                        sent = worker.sent(asked) if worker else asked
-                        found.append(Case(number * 100 + at, kind, sent, values[name]))
+            # Text goes after a history only if that is long. So it is planned with a longer one.
+            opening = [{"role": "system", "content": system}, *history, *history]
             if worker and at < LESSONS:
-                worker.sent(asked)
+                worker.sent([*opening, {"role": "user", "content": "Hi."}])
+            for kind in KINDS if at >= LESSONS else ():
+                for question, name in template.get(kind, {}).items():
+                    asked = [*opening, {"role": "user", "content": question}]
+                    sent = worker.sent(asked) if worker else asked
+                    del sent[1 : 1 + len(history)]
+                    found.append(Case(number * 100 + at, kind, sent, values[name]))
     return found
 
 

@@ -198,8 +198,8 @@ class Prefix(Section):
     """Regular expressions for more to move: a line, or the tag or heading that opens a block."""
     keep: Many[Pattern] = ()
     """Regular expressions for lines and blocks that must never move."""
-    hold_clock: OrOff[Duration] = 60.0
-    """How far a clock before the history may lag, so that a conversation keeps its cache."""
+    clock_grain: OrOff[Duration] = 60.0
+    """A clock before the history keeps its reading within this grain, to keep that cached."""
     in_user_turn: bool = False
     """With no `late_system`, put what changes in each request into the user's last turn."""
     markers: bool = True

@@ -19,7 +19,7 @@ from gateway.trials.state import StopScope, TrialRun
 
 # Keys that share a section with a lever, and decide how it acts.
 _EXTRA_KEYS = {
-    "moved-lines": ("prefix.volatile", "prefix.keep", "prefix.hold_clock", "prefix.in_user_turn"),
+    "moved-lines": ("prefix.volatile", "prefix.keep", "prefix.clock_grain", "prefix.in_user_turn"),
     "selection": ("trim.keep",),
     "rerank": ("retrieval.source",),
 }

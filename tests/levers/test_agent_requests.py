@@ -31,9 +31,9 @@ def test_tools_in_an_item_stay_while_the_message_beside_them_is_edited(serve, ba
     items = [ADDED_TOOLS, developer(f"{CLOCK}\n{RULES}"), user("Hi")]
     response = gateway.post(RESPONSES, input=items)
     assert levers(response) == {"brevity": "asked", "prefix": "moved"}
-    first, rules, clock, question = backend.last["input"]
-    assert (first, clock, question) == (ADDED_TOOLS, developer(CLOCK), user("Hi"))
-    assert rules["content"].endswith("Be brief.")
+    first, rules, question = backend.last["input"]
+    assert (first, question) == (ADDED_TOOLS, user("Hi"))
+    assert rules["content"].endswith(f"Be brief.\n\n{CLOCK}")
 
 
 def test_brevity_goes_to_the_instructions_if_no_message_can_take_it():

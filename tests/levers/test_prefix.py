@@ -211,7 +211,7 @@ def test_no_line_is_lost_or_taken_from_another_request_and_only_labels_are_repea
 
 
 def test_where_a_late_system_message_is_allowed_the_history_stays_cacheable():
-    planning, history = Planning(MOVE, kind="openai"), [user("a"), assistant("b"), user("c")]
+    planning, history = Planning(MOVE, kind="openai"), [user("a"), assistant("b" * 200), user("c")]
     opening = {"role": "developer", "content": f"{CLOCK}\n{STABLE}"}
     stable, late = opening | {"content": STABLE}, opening | {"content": CLOCK}
     assert planning.sent(messages=[opening, *history])["messages"] == [
@@ -224,15 +224,19 @@ def test_where_a_late_system_message_is_allowed_the_history_stays_cacheable():
     assert planning.sent(messages=[opening, *loop])["messages"] == [stable, *loop, late]
 
 
+def test_text_goes_after_a_history_only_if_that_is_worth_keeping():
+    planning = Planning(MOVE, big="late_system: true")
+    assert system_sent(planning, f"{CLOCK}\n{STABLE}") == f"{STABLE}\n\n{CLOCK}"
+
+
 def test_the_other_apis():
     planning, text = Planning(MOVE, big="late_system: true"), f"{CLOCK}\n{STABLE}"
     stored = planning.sent("/v1/responses", instructions=text)
     assert (stored["instructions"], stored["input"]) == (f"{STABLE}\n\n{CLOCK}", "Hello")
-    responses = planning.sent("/v1/responses", instructions=text, store=False)
-    assert (responses["instructions"], responses["input"]) == (
-        STABLE,
-        [system(CLOCK), user("Hello")],
-    )
+    turns = [user("a"), assistant("b" * 200), user("c")]
+    responses = planning.sent("/v1/responses", instructions=text, input=turns, store=False)
+    assert responses["instructions"] == STABLE
+    assert responses["input"] == [*turns[:2], system(CLOCK), turns[2]]
     marked = {"type": "text", "text": STABLE, "cache_control": {"type": "ephemeral"}}
     clock = {"type": "text", "text": CLOCK}
     assert planning.sent("/v1/messages", system=[clock, marked])["system"] == [marked, clock]

@@ -8,7 +8,7 @@ from tests.support.policies import assistant, system, user
 from tests.support.prompts import RULES, Moving
 
 ROLE = "You work in a bicycle shop."
-MEMORIES = [f"- Has ridden to {town} twice" for town in "Arles Bonn Cork Delft Evora Ghent".split()]
+MEMORIES = [f"has ridden to {town} twice" for town in "Arles Bonn Cork Delft Evora Ghent".split()]
 MARKER = {"cache_control": {"type": "ephemeral"}}
 
 
@@ -27,18 +27,14 @@ def keeps_history(earlier, later):
     return later[:end] == earlier[:end]
 
 
-def after(first, second, levers="prefix: {move_volatile: true}"):
-    """The system text that is sent for the second of two later turns."""
-    return converse(Moving(levers), [first, first, second])[-1][0]["content"]
-
-
 @pytest.mark.parametrize("options", [{"kind": "ollama"}, {"big": "late_system: true"}])
-@pytest.mark.parametrize("bullet", ["- ", ""])
+@pytest.mark.parametrize("bullet", ["- ", "", "#. "])
 def test_the_same_memories_in_another_order_keep_the_history(options, bullet):
     moving, chance = Moving(**options), random.Random(1)
     for name in ("Ada", "Bo", "Cy", "Di"):
-        own = [f"{bullet}{name} {memory[2:]}" for memory in MEMORIES]
-        orders = ["\n".join(chance.sample(own, len(own))) for _ in range(8)]
+        own = [f"{name} {memory}" for memory in MEMORIES]
+        shuffled = [enumerate(chance.sample(own, len(own)), 1) for _ in range(8)]
+        orders = ["\n".join(bullet.replace("#", str(n)) + m for n, m in each) for each in shuffled]
         sent = converse(moving, [f"{ROLE}\n{RULES}\n\nMemories:\n{o}" for o in orders], name)
         assert keeps_history(sent[6], sent[7])
         text = "\n".join(message["content"] for message in sent[7])
@@ -48,38 +44,59 @@ def test_the_same_memories_in_another_order_keep_the_history(options, bullet):
 @pytest.mark.parametrize(
     ("first", "second"),
     [
-        ("Allowed:\n- red wine\nBanned:\n- hot tea", "Allowed:\n- hot tea\nBanned:\n- red wine"),
-        ("1. Ada Lovelace\n2. Bo Diddley", "2. Bo Diddley\n1. Ada Lovelace"),
-        ("name: A\nage: 3\nname: B\nage: 4", "name: A\nage: 4\nname: B\nage: 3"),
-        ("- Ada is\n- Bob is\n  - ill", "- Bob is\n- Ada is\n  - ill"),
-        ("| x | o |\n| o | x |", "| o | x |\n| x | o |"),
-        ("- likes tea\n- likes jam", "- likes jam\n- likes tee"),
+        ("Allowed:\n- a\n- b\n- c\nBanned:\n- d", "Allowed:\n- a\n- b\n- d\nBanned:\n- c"),
+        (
+            "Allowed tools\nread file\nBanned tools\ncut",
+            "Allowed tools\ncut\nBanned tools\nread file",
+        ),
+        ("1. Ada\n2. Bo\n3. Cy", "1. Bo\n2. Ada\n3. Cy"),
+        ("Cheapest first:\n- a\n- b\n- c", "Cheapest first:\n- b\n- a\n- c"),
+        ("```\n- a\n- b\n- c\n```", "```\n- b\n- a\n- c\n```"),
+        ("- name: A\n- age: 3\n- name: B\n- age: 4", "- name: A\n- age: 4\n- name: B\n- age: 3"),
+        ("- Cy\n- Di\n- Ada\n- Bob\n  - ill", "- Cy\n- Di\n- Bob\n- Ada\n  - ill"),
+        ("- ham\n- tea\n- jam", "- ham\n- jam\n- tee"),
         ("Your slot: 09:15:00", "Your slot: 09:15:30"),
         ("Current time: 09:15:00 for Ada", "Current time: 09:15:30 for Bob"),
-        ("Current time: 09:15:00", "Current time: 09:16:01"),
-        ("Current time: 09:15:30", "Current time: 09:15:00"),
+        ("Current time: 09:15:59", "Current time: 09:16:00"),
         ("Current time: 2026-03-04 09:15:00", "Current time: 2026-03-05 09:15:30"),
     ],
 )
 def test_a_change_that_may_matter_is_never_held(first, second):
-    assert after(f"{RULES}\n\n{first}", f"{RULES}\n\n{second}") == f"{RULES}\n\n{second}"
+    prompts = [f"{RULES}\n\n{text}" for text in (first, second)] * 3
+    assert [turn[0]["content"] for turn in converse(Moving(), prompts)] == prompts
 
 
-def test_keep_protects_an_order_that_matters():
-    first, second = (f"{RULES}\n\nQueue:\n- {a}\n- {b}" for a, b in ("AB", "BA"))
-    assert after(first, second) == first
-    assert after(first, second, "prefix: {move_volatile: true, keep: '^Queue'}") == second
+@pytest.mark.parametrize(
+    ("keep", "asked", "sent"),
+    [("", "00112", "00112"), ("", "00120", "00111"), (", keep: '^Waiting'", "00120", "00120")],
+    ids=["one new order at a time", "a shuffle", "kept"],
+)
+def test_only_a_list_that_is_shuffled_turn_after_turn_is_held(keep, asked, sent):
+    prompts = [f"{RULES}\n\nWaiting:\n- {a}\n- {b}\n- {c}" for a, b, c in ("ABC", "BCA", "CAB")]
+    moving = Moving(f"prefix: {{move_volatile: true{keep}}}")
+    turns = converse(moving, [prompts[int(n)] for n in asked])
+    assert [turn[0]["content"] for turn in turns] == [prompts[int(n)] for n in sent]
+
+
+def test_a_first_turn_never_gets_another_conversations_reading():
+    moving, prompts = Moving(), [f"{RULES}\n\nCurrent time: 10:00:0{n}" for n in range(3)]
+    assert [moving.text(prompt, [user("Long. " * 300)]) for prompt in prompts] == prompts
+
+
+def test_the_seconds_of_a_timestamp_are_held_in_any_language():
+    prompts = [f"{RULES}\n\nKello on 2026-03-04 10:00:0{n}" for n in range(4)]
+    assert keeps_history(*converse(Moving(), prompts)[2:])
 
 
 @pytest.mark.parametrize(
     ("setting", "readings"),
     [
-        ("", [0, 25, 25, 25, 100, 100]),
-        (", hold_clock: 1h", [0, 25, 25, 25, 25, 25]),
-        (", hold_clock: false", [0, 25, 50, 75, 100, 125]),
+        ("", [0, 25, 25, 75, 75, 125]),
+        (", clock_grain: 1h", [0, 25, 25, 25, 25, 25]),
+        (", clock_grain: false", [0, 25, 50, 75, 100, 125]),
     ],
 )
-def test_a_clock_before_the_history_lags_by_no_more_than_the_policy_says(setting, readings):
+def test_a_clock_before_the_history_is_right_to_the_policys_grain(setting, readings):
     def clock(seconds):
         return f"Current time: 10:{seconds // 60:02}:{seconds % 60:02}"
 

@@ -157,7 +157,7 @@ def test_a_users_slots_go_before_the_history_and_a_requests_after_it():
         send(name, number)
     history = [user("One"), ANSWER, user("Two"), ANSWER]
     second, third = send("Dana", 20, history[:3]), send("Dana", 21, [*history, user("Three")])
-    assert third[0]["content"].endswith(f"{RULES}\n\n## Customer\nName: Dana")
+    assert third[0]["content"].endswith(f"{RULES}\n\n---\n\n## Customer\nName: Dana")
     assert third[1:] == [*history, system("Basket: 21 items"), user("Three")]
     assert second[:3] == third[:3]
 
@@ -272,8 +272,9 @@ def test_llama_cpps_template_decides_on_a_late_system_message(serve, backend, re
     eventually(lambda: backend.calls("/apply-template"))
 
     def messages_sent():
-        gateway.chat(system=f"Now: 10:00\n{RULES}")
+        turns = [system(f"Now: 10:00\n{RULES}"), user("a"), ANSWER, user("b")]
+        gateway.post("/v1/chat/completions", messages=turns)
         return len(backend.last["messages"])
 
-    eventually(lambda: messages_sent() == 2 + is_late)
-    assert messages_sent() == 2 + is_late
+    eventually(lambda: messages_sent() == 4 + is_late)
+    assert messages_sent() == 4 + is_late

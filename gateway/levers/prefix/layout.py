@@ -51,7 +51,7 @@ class PromptLayout:
         *,
         takes_late: bool,
     ) -> None:
-        moves, self.why_not = lift
+        moves, self.why_not = lift.moves, lift.why_not
         self.template = template
         self.revision = template.revision if template else 0
         self.placeholders = placeholders
@@ -84,6 +84,8 @@ class PromptLayout:
         ]
         self._stable = self._stable_parts(text, moves) if moves else []
         self._moved = self._tail_parts(text, moves) if any(self._stable) else []
+        if lift.needs_break and self._moved:
+            next(parts for parts in reversed(self._stable) if parts).append("\n\n---")
         is_fixed = all(isinstance(part, str) for parts in self._stable for part in parts)
         self._fixed = [_filled(parts, []) for parts in self._stable] if is_fixed else None
         self._lines = _line_numbers(text, moves)

@@ -49,36 +49,43 @@ class PrefixLever:
             if changed:
                 tag, done = "sorted", ["tools were put in their stable order"]
 
-        split, roles = None, None
-        in_system = self._takes_late_system(plan.model) and request.can_take_late_system
-        in_turn = options.in_user_turn and not in_system and _can_edit_turn(plan)
-        late = in_system or in_turn
+        split, roles, place = None, None, ""
         if options.move_volatile and (texts := request.system_texts()):
             if (billing := billing_line(texts[0])) and _drop_billing_line(plan, texts):
                 tag, texts, billing = "moved", request.system_texts(), ""
                 done.append("the billing line, which only Anthropic reads, was left out")
             roles = _roles_of_pieces(request) if len(texts) > 1 else None
-            split = self._split(plan, options, texts, billing, done, late=late)
-            if split and not in_turn and _rewrite_single_message(plan, texts, split, late=late):
-                done += _reasons(split, _LATE if late else "")
+            place = self._late_place(plan, options)
+            split = self._split(plan, options, texts, billing, done, late=bool(place))
+            # A small model answers better from the first system message, so text leaves that only
+            # to save a history. OpenAI's cache needs it apart from the first turn on.
+            if place and plan.model.profile.cache_markers != "openai":
+                place = place if _has_long_history(request) else ""
+            if split and place != _IN_TURN and _rewrite_single_message(plan, texts, split, place):
+                done += _reasons(split, place)
                 tag, split = "moved", None
             elif split and not request.set_system_texts(split.stable):
                 why, split = "an unknown field would be lost with the moved text", None
                 plan.decide("volatile", SKIPPED, why)
         markers = 0
         if options.markers and plan.model.profile.cache_markers:
-            markers = place_markers(plan, _end_of_history(plan, split, late=late))
+            markers = place_markers(plan, _end_of_history(plan, split, late=bool(place)))
         if markers:
             tag = tag or "marked"
             done.append(f"{markers} cache marker{'s' * (markers > 1)} placed")
         if split:
             tag = "moved"
-            place = _IN_TURN if in_turn else _LATE if late else ""
             _insert_moved(plan, split, roles, place, marked=markers > 0)
             done += _reasons(split, place)
         if options.cache_key and (field := name_cache(plan)):
             done.append(f"{field} names the team")
         plan.decide("prefix", tag, "; ".join(done) or "nothing needed to change")
+
+    def _late_place(self, plan: Plan[Conversation], options: Prefix) -> str:
+        """Where text can go after the history, if anywhere."""
+        if self._takes_late_system(plan.model) and plan.request.can_take_late_system:
+            return _LATE
+        return _IN_TURN if options.in_user_turn and _can_edit_turn(plan) else ""
 
     def _takes_late_system(self, model: Model) -> bool:
         profile = model.profile
@@ -110,7 +117,7 @@ class PrefixLever:
             not profile.binds_thinking,
             profile.cache_min_tokens <= _SMALL_MINIMUM or _is_cacheable(plan, texts),
             late,
-            late and len(items) > opening + 1 and _has_long_history(request, opening),
+            late and _has_long_history(request),
             options.markers and profile.cache_markers is not None,
         )
 
@@ -175,8 +182,10 @@ def _is_long_turn(items: list[Json], at: int) -> bool:
     return type(content) is not str or len(content) >= _LONG_TURN
 
 
-def _has_long_history(request: Conversation, opening: int) -> bool:
-    history = request.items[opening:-1]
+def _has_long_history(request: Conversation) -> bool:
+    if len(request.items) < 3:
+        return False
+    history = request.items[request.opening_length() : -1]
     return len(history) > 2 or sum(len(request.text_of_item(i)) for i in history) >= LEAST_GAIN
 
 
@@ -231,7 +240,7 @@ def _insert_moved(
 ) -> None:
     """Add the tail to a request that has only its stable text left. `late` may name a place."""
     request, markers = plan.request, plan.model.profile.cache_markers
-    early, last = _by_place(split.moved, late=bool(late))
+    early, last = _by_place(split.moved, late)
     for role, text in _by_role(early, roles) if early else ():
         request.append_system(text, apart=markers is not None, role=role)
         plan.moved_text = text
@@ -245,7 +254,7 @@ def _insert_moved(
 
 
 def _rewrite_single_message(
-    plan: Plan[Conversation], texts: list[str], split: SplitPrompt, *, late: bool
+    plan: Plan[Conversation], texts: list[str], split: SplitPrompt, late: str
 ) -> bool:
     """A quicker way for the usual case: one plain system message, and no cache marker.
 
@@ -256,7 +265,7 @@ def _rewrite_single_message(
     is_plain = len(texts) == 1 and items and items[0].get("content") is texts[0]
     if not is_plain or plan.model.profile.cache_markers or items[0].get("role") not in SYSTEM_ROLES:
         return False
-    early, last = _by_place(split.moved, late=late)
+    early, last = _by_place(split.moved, late)
     if early:
         plan.moved_text = _joined(early)
         content = f"{content}\n\n{plan.moved_text}"
@@ -267,7 +276,7 @@ def _rewrite_single_message(
     return True
 
 
-def _by_place(moved: list[MovedText], *, late: bool) -> tuple[list[MovedText], list[MovedText]]:
+def _by_place(moved: list[MovedText], late: str) -> tuple[list[MovedText], list[MovedText]]:
     """What goes at the end of the system text, and what goes after the history."""
     if not late:
         return moved, []

@@ -23,6 +23,7 @@ from gateway.levers.prefix.volatile import VolatileSpan
 # not worth one.
 LEAST_GAIN = 200
 _TAIL_SHARE = 1 / 14  # of the stable text, for sentences that only may belong to a slot
+_ROLE_WITHIN = 50  # sentences
 _MOST_TERMS = 64
 _FEW_POINTERS = 3  # a prompt with more is pointing at its own rules
 _LOOKED_BEYOND = 60_000  # characters after the last clock, in a prompt where nothing else moves
@@ -55,6 +56,7 @@ class Move(NamedTuple):
 class Lift(NamedTuple):
     moves: list[Move]
     why_not: str = ""  # why slots that change were left where they are
+    needs_break: bool = False  # a line of dashes must end the stable text's last section
 
 
 def lift(
@@ -79,7 +81,8 @@ def lift(
             frees_enough = placement.lifted_between(slots[0].end, limit) >= LEAST_GAIN
             if frees_enough or (not why_not and _helps_otherwise(placement, slots, limit, traits)):
                 has_long = any(s.slot.facts.is_long and not s.slot.is_per_request for s in slots)
-                return Lift(placement.moves(sorts=traits.takes_late or has_long))
+                moves = placement.moves(sorts=traits.takes_late or has_long)
+                return Lift(moves, needs_break=frees_enough and placement.needs_break())
             why_not = why_not or "too little stable text can be parted from the slots"
         if not volatile:
             return Lift([], why_not)
@@ -145,10 +148,10 @@ class _Placement:
             blocks = [] if outline.clocks.issuperset(run) else outline.labelled
             around = [b for b in blocks if run.start in b.body and places[b.whole.start] != place]
             open_at_end = [b for b in around if run[-1] in b.body]
-            # One heading is enough: the nearest.
-            sections = [b for b in blocks if b.kind is BlockKind.SECTION and run.start in b.whole]
-            labels = [block for block in reversed(around) if block not in sections[1:]]
+            # The title of the whole prompt labels nothing in particular.
+            labels = [block for block in reversed(around) if not outline.is_title(block)]
             closer = "".join(f"\n{block.closer}" for block in open_at_end if block.closer)
+            closer += self._shared_sentence(run)
             opener = "".join(f"{block.label}\n" for block in labels if block.label)
             is_late = place is _Place.PER_REQUEST
             goes_on = bool(labels) and labels == last and moves[-1].is_per_request == is_late
@@ -158,6 +161,25 @@ class _Placement:
             moves.append(Move(start, end, is_late, opener, closer, goes_on))
             last = labels
         return moves
+
+    def needs_break(self) -> bool:
+        """Whether a slot with no heading would seem to belong to the last section above it."""
+        outline = self._outline
+        last = max((at for at, place in enumerate(self._places) if not place), default=0)
+        labelled = [b for b in outline.labelled if b.kind in (BlockKind.SECTION, BlockKind.ELEMENT)]
+        is_open = any(b.kind is BlockKind.SECTION and last in b.body for b in labelled)
+        return is_open and not all(any(at in b.whole for b in labelled) for at in outline.slots)
+
+    def _shared_sentence(self, run: range) -> str:
+        """A sentence between a slot and a list may speak of either, so both have it."""
+        outline = self._outline
+        if outline.slots.keys().isdisjoint(run) or (breaks := outline.distance(run[-1])) < 0:
+            return ""
+        for block in outline.labelled:
+            if block.kind is BlockKind.LIST and block.whole.start == run.stop:
+                is_shared = not (self._places[run.stop] or references.points_ahead(block.label))
+                return ("\n" * breaks or " ") + block.label if is_shared else ""
+        return ""
 
     # Giving each sentence its place
 
@@ -188,7 +210,7 @@ class _Placement:
     def _fix_role(self, among: range) -> bool:
         """Keep the first sentence of prose at the top, since it says who the model is."""
         outline = self._outline
-        for at in among:
+        for at in among[:_ROLE_WITHIN]:
             words, sentence = outline.words(at), outline.run(at, FIRM)
             is_prose = words.endswith(FULL_STOPS) or len(words_of(words)) > 3
             if not is_prose or at in outline.edges or any(self._places[n] for n in sentence):
@@ -200,7 +222,8 @@ class _Placement:
         return False
 
     def _is_users_sentence(self, at: int) -> bool:
-        is_sentence = self._outline.text.endswith(FULL_STOPS, 0, self._outline.spans[at][1])
+        words = self._outline.text[slice(*self._outline.spans[at])]
+        is_sentence = words.endswith(FULL_STOPS) and not label_of(words)
         return self._places[at] is _Place.PER_USER and is_sentence
 
     def _take_frame(self, at: int) -> None:
@@ -216,16 +239,22 @@ class _Placement:
         outline = self._outline
         place, has_slot = self._places[run.start], not outline.slots.keys().isdisjoint(run)
         before, after = run.start - 1, run.stop
-        if self._is_free(before, run.start):
+        above = outline.passage(before) if self._is_free(before) else range(0)
+        if any(references.points_ahead(outline.words(at)) for at in above):
+            self._take_if_small(above, place)
+        elif has_slot and above and outline.distance(before) >= 0:
             is_close = outline.distance(before) < 2 and not outline.is_item(before)
             is_alone = outline.size(outline.paragraph(before)) <= outline.small
-            is_own = before not in self._opening and run.start not in outline.edges
-            if references.points_ahead(outline.words(before)):
-                self._take_if_small(outline.passage(before), place)
-            elif has_slot and (is_close or is_alone) and is_own:
-                taken = outline.paragraph(before) if is_alone else outline.passage(before)
-                self._take_if_small(taken, place)
-        if self._is_free(after, after - 1):
+            has_label = (
+                run.start in outline.edges and outline.text[outline.starts[run.start]] != "<"
+            )
+            if (is_close or is_alone) and not (has_label or before in self._opening):
+                self._take_if_small(outline.paragraph(before) if is_alone else above, place)
+        if outline.distance(after - 1) < 0:
+            return
+        if after in outline.edges and references.follows_on(outline.words(after)):
+            self._take_pointer(after, place)
+        elif self._is_free(after):
             is_close = has_slot or outline.distance(after - 1) < 2
             is_apart = outline.is_item(after) or references.points_ahead(outline.words(after))
             if references.continues(outline.words(after)) or (is_close and not is_apart):
@@ -238,8 +267,10 @@ class _Placement:
         rest = range(at, outline.paragraph(at).stop)
         if outline.size(rest) <= outline.small and self._fixed.isdisjoint(rest):
             taken = range(taken.start, max(rest.stop, taken.stop))
-        while self._take_if_small(taken, place) and self._is_free(taken.stop, taken[-1]):
-            if not references.continues(outline.words(taken.stop)):
+        while self._take_if_small(taken, place) and self._is_free(taken.stop):
+            if outline.distance(taken[-1]) < 0 or not references.continues(
+                outline.words(taken.stop)
+            ):
                 return
             taken = range(taken.start, outline.passage(taken.stop).stop)
 
@@ -312,8 +343,8 @@ class _Placement:
                 place = min((places[at] for at in block.body), default=places[block.whole.start])
                 for at in set(edges) - self._fixed:
                     places[at] = place
-            elif is_section and not block.whole.start:
-                continue  # the title of the whole prompt
+            elif self._outline.is_title(block) or block.kind is BlockKind.LIST:
+                continue
             elif place := max(places[at] for at in block.whole):
                 # Its label changes or is long, so it cannot be repeated.
                 for at in set(block.whole) - self._fixed:
@@ -338,10 +369,10 @@ class _Placement:
         for _, run in groupby(zip(self._places, self._outline.pieces, strict=True)):
             yield range(start, start := start + len(list(run)))
 
-    def _is_free(self, at: int, beside: int) -> bool:
+    def _is_free(self, at: int) -> bool:
         """Whether a sentence could join the one beside it."""
         outline = self._outline
-        if outline.distance(min(at, beside)) < 0 or at in outline.edges or at in self._fixed:
+        if not 0 <= at < len(self._places) or at in outline.edges or at in self._fixed:
             return False
         return not self._places[at] and bool(words_of(outline.words(at)))
 

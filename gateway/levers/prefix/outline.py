@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from gateway.levers.prefix.references import continues
 from gateway.levers.prefix.sentences import PIECE_MARK, label_of, sentences_of
 from gateway.levers.prefix.structure import (
     BULLET,
@@ -115,6 +116,10 @@ class Outline:
         between = self.text[self.spans[at][1] : self.starts[at + 1]]
         return -1 if PIECE_MARK in between else between.count("\n")
 
+    def is_title(self, block: Block) -> bool:
+        """Whether it is a heading over the whole prompt."""
+        return block.kind is BlockKind.SECTION and len(block.whole) == len(self.spans)
+
     def is_item(self, at: int) -> bool:
         return BULLET.match(self.text, self.starts[self.run(at, LINE | FIRM).start]) is not None
 
@@ -146,11 +151,14 @@ class Outline:
                     self.ties[at] |= FIRM if block.kind is BlockKind.WHOLE else STEPS
                 continue
             start = block.start
-            if block.kind is BlockKind.INTRODUCED:  # by the last sentence of its line
+            if block.kind in (BlockKind.INTRODUCED, BlockKind.LIST):  # by its line's last sentence
                 whole = range(self.run(self.at(block.body - 1), FIRM).start, whole.stop)
                 start = self.starts[whole.start]
             body = range(self.at(block.body - 1) + 1, whole.stop - bool(block.closer))
             label = self.mask[start : block.body]
+            is_first = not self._size_before[whole.start]  # then it gives the role
+            if block.kind is BlockKind.LIST and (is_first or FILLER in label or continues(label)):
+                continue
             is_plain = len(label) <= _LONGEST_LABEL and FILLER not in label
             yield Block(block.kind, whole, body, label * is_plain, block.closer)
 
@@ -166,7 +174,10 @@ class Outline:
         between = self.text[one[1] : other[0]]
         if "\n" not in between:
             return LINE
-        first, last = self.text[other[0]], self.text[one[1] - 1]
-        is_unfinished = last.isalnum() or last in ",;"
-        is_wrapped = is_unfinished and first.islower() and between.count("\n") == 1
-        return FIRM if is_wrapped and not label_of(self.text[other[0] : other[0] + 80]) else 0
+        last, following = self.text[one[1] - 1], self.text[other[0] : min(other[0] + 80, other[1])]
+        is_unfinished = (last.isalnum() or last in ",;") and between.count("\n") == 1
+        if not is_unfinished or label_of(following) or following.endswith(COLONS):
+            return 0
+        # A value may begin with a capital in the middle of a sentence.
+        is_cut_short = self.mask[other[0]] == FILLER != self.mask[one[0]] and one[1] - one[0] > 40
+        return FIRM if following[0].islower() or (is_cut_short and following[0].isalnum()) else 0

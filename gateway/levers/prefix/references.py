@@ -15,6 +15,7 @@ _BACK = re.compile(
 )
 _AHEAD = re.compile(
     r"\b(?:below(?! \W?\d)|following|follows?(?=[.,:]| come| are| is)|next|at the end|abajo|abaixo"
+    r"|rest of this|(?:these|those) (?:things|rules|steps|guidelines|instructions)|of these"
     r"|a continuación|siguientes?|a seguir|ci-dessous|plus bas|suivante?s?|unten\w*|folgend\w*"
     r"|sotto|seguent[ei]|hieronder|poniż\w*|ниже\w*|أدناه)\b|下列|下面|下記|아래|(?<!\d)(?<!\d.)以下",
     re.IGNORECASE,
@@ -22,13 +23,13 @@ _AHEAD = re.compile(
 # These point only at what stands right before them.
 _JUST_BEFORE = re.compile(
     r"^\W*+(?:it(?!(?: is|'s) (?:\w+ )?(?:important|essential|vital|crucial|critical|your|now))"
-    r"|he|she|they|his|her|their|that|otherwise|then|therefore|if so|if not)\b"
-    r"|\b(?:trust|use|prefer|take|treat|from|on|with|by|to|of|against)"
-    r" (?:that|this|it|these|them)\b"
+    r"|he|she|they|his|her|their|that)\b"
+    r"|\b(?:trust|use|prefer|take|treat|from|on|with|by|to|of|against) (?:that|this|it|them)\b"
     r"|\b(?:that|this|these|those) (?:date|time|day|id|value|detail|fact|information)s?\b"
-    r"|\b(?:es[aeo]s?|cette|ces|cela|dies\w*|da(?:mit|von|ran|nach))\b",
+    r"|\b(?:es[aeo]|cette|cela|dies(?:e[mnrs])|da(?:mit|von|ran|nach))\b",
     re.IGNORECASE,
 )
+_FOLLOWS_ON = re.compile(r"\W*+(?:otherwise|else|then|therefore|if so|if not)\b", re.IGNORECASE)
 _MOST_POINTERS = 64
 _MOST_MENTIONS = 2  # a word that the stable text uses more often says little
 
@@ -41,9 +42,16 @@ def points_ahead(text: str) -> bool:
     return _AHEAD.search(text) is not None
 
 
+def follows_on(text: str) -> bool:
+    """Whether the text is the second half of a thought, as "Otherwise, refuse." is."""
+    return _FOLLOWS_ON.match(text) is not None
+
+
 def continues(text: str) -> bool:
     """Whether the text needs what stands right before it, as "Trust that." does."""
-    return points_back(text) or _JUST_BEFORE.search(text) is not None
+    if points_back(text) or follows_on(text):
+        return True
+    return _JUST_BEFORE.search(text) is not None and not points_ahead(text)
 
 
 def folded(text: str) -> str:

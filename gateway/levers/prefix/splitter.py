@@ -12,7 +12,7 @@ from typing import Final
 
 from mypy_extensions import mypyc_attr
 
-from gateway.levers.prefix.holding import can_hold
+from gateway.levers.prefix.holding import Change, change_between
 from gateway.levers.prefix.layout import PromptLayout, SplitPrompt
 from gateway.levers.prefix.lifting import CacheTraits, lift
 from gateway.levers.prefix.sentences import (
@@ -68,8 +68,8 @@ class TeamPrompts:
         # For each conversation, the layout that it began with and the hash of its stable values.
         # It is written for every request, so it is a plain table that drops its older half.
         self.pins: dict[int, tuple[tuple[int, int], ...]] = {}
-        # What each conversation last sent before its history.
-        self.sent: LRU[int, list[str]] = LRU(_ROOM // shares)
+        # What each conversation last sent before its history, and how often that was shuffled.
+        self.sent: LRU[int, tuple[list[str], int]] = LRU(_ROOM // shares)
         # The layout that matched last, since most teams send one template again and again.
         self.last: tuple[Hashable, int, PromptLayout] | None = None
 
@@ -146,17 +146,27 @@ def hold(
     """
     early = [each for each in split.moved if not (late and each.is_per_request)]
     texts = [*split.stable, *[each.text for each in early]]
-    key = keys[0] if keys[1] is None else keys[1]
-    own = memory.sent.get(key)
-    earlier = own or memory.sent.get(keys[0])
-    split.is_repeated = earlier == texts
-    if earlier and not split.is_repeated and can_hold(earlier, texts, options):
-        texts, split.stable = earlier, earlier[: len(split.stable)]
-        for each, text in zip(early, earlier[len(split.stable) :], strict=True):
-            each.text = text
-        split.is_repeated = split.is_held = True
-    if not (own and split.is_repeated):
-        memory.sent.put(key, texts, sum([len(text) for text in texts]) + 200)
+    first_key, key = keys
+    own = None if key is None else memory.sent.get(key)
+    last = None if key is None else own or memory.sent.get(first_key)
+    shuffles = 0
+    if last is not None:
+        earlier, shuffles = last
+        change = None if earlier == texts else change_between(earlier, texts, options)
+        # One new order may be a correction. Two in a row are a shuffle.
+        if change is Change.ORDER:
+            shuffles = min(shuffles + 1, 2)
+        elif shuffles < 2:
+            shuffles = 0
+        split.is_held = change is Change.CLOCK or (change is Change.ORDER and shuffles > 1)
+        split.is_repeated = split.is_held or change is None
+        if split.is_held:
+            texts, split.stable = earlier, earlier[: len(split.stable)]
+            for each, text in zip(early, earlier[len(split.stable) :], strict=True):
+                each.text = text
+    if not (own and split.is_repeated and own[1] == shuffles):
+        weight = sum([len(text) for text in texts]) + 200
+        memory.sent.put(first_key if key is None else key, (texts, shuffles), weight)
     return own is not None and not split.is_repeated
 
 

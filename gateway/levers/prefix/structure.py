@@ -9,25 +9,28 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
-from gateway.levers.prefix.sentences import PIECE_MARK, label_of
+from gateway.levers.prefix.sentences import FULL_STOPS, PIECE_MARK, label_of, words_of
 
 FILLER = "\1"
 BULLET = re.compile(r"[ \t]*+(?:[-*+\u2022]|\d{1,3}[.)]) ")
 HEADING = re.compile(r"\s*+(#{1,6}) ")
 # A line such as `+++`, `--- BEGIN ---` or `[/context]`.
-_MARKER = re.compile(r"\s*+(?:([^\w\s\1])\1\1|\[[^\]]{1,40}\]\s*$|(?:BEGIN|END|START)\b)")
+_MARKER = re.compile(
+    r"\s*+(?:([^\w\s\1])\1\1|\[[^\]]{1,40}\]\s*$|[A-Z_ ]{0,30}?\b(?:BEGIN|END|START|STOP)\b)"
+)
 FENCE = re.compile(r"^[ \t]*+(`{3,20}+|~{3,20}+|\"\"\"|''')(?!.*\1)", re.MULTILINE)
 
 _STEP = re.compile(r"\d{1,3}[.)] ")
 _TAG = re.compile(r"<(/?)([^\W\d][\w:.-]{0,60})(?:\s[^<>]{0,300})?(?<!/)>")
 _BRACKET = re.compile(r"[\[\]{}]")
 _QUOTE = re.compile(r"(?<![\w\"])\"[^\"\n]{1,4000}+\"|\u201c[^\u201c\u201d]{1,4000}+\u201d")
-_ENDS = re.compile(r"^\W*/|\b(?:end|ende|fin|fim)\b|\u7ed3\u675f|^\W*$", re.IGNORECASE)
+_ENDS = re.compile(r"^\W*/|\b(?:end|stop|ende|fin|fim)\b|\u7ed3\u675f|^\W*$", re.IGNORECASE)
 _TITLE = re.compile(
     r"([=~*-])\1\1++ ?\w.{0,40}?\1{3,}"
     r"|\*\*[^*]{1,60}\*\*|\[[^\]/]{1,40}\]|\u3010.{1,40}\u3011|[A-Z][A-Z _]{2,40}"
 )
 _RULE = re.compile(r"\s*+(?:-{3,}|={3,}|\*{3,})\s*$")
+_LONGEST_TITLE = 60
 COLONS = (":", "\uff1a")
 
 Span = tuple[int, int]
@@ -39,6 +42,7 @@ class BlockKind(Enum):
     ELEMENT = auto()  # between XML tags, or lines such as `--- BEGIN ---` and `--- END ---`
     SECTION = auto()  # under a Markdown heading
     INTRODUCED = auto()  # after a line such as `Customer:`
+    LIST = auto()  # right after a sentence, which may or may not introduce it
     PARAGRAPH = auto()
     ITEM = auto()  # of a list, with the lines that are indented below it
 
@@ -98,6 +102,7 @@ def blocks_of(text: str, mask: str, gaps: list[Span], apart: list[Span]) -> list
         blocks += [*fences, *plain.elements(), *plain.marked(), *plain.brackets()]
         blocks += [*plain.quotations(), *plain.sections(), *plain.paragraphs(apart)]
         blocks += [*plain.tables(), *plain.steps(), *plain.items()]
+        blocks += [*plain.framed(), *plain.lists()]
         start = end + 1
     return blocks
 
@@ -161,6 +166,40 @@ class _Piece:
             else:
                 top = line
 
+    def framed(self) -> Iterator[PromptBlock]:
+        """A value between two short lines that are alike, as `MAIL START` and `MAIL STOP` are."""
+        lines = list(filter(_has_text, self._lines))
+        for top, value, bottom in zip(lines, lines[1:], lines[2:], strict=False):
+            if value.text.strip(FILLER) or not (_is_title(top.text) and _is_title(bottom.text)):
+                continue
+            if top.text == bottom.text or set(words_of(top.text)) & set(words_of(bottom.text)):
+                yield PromptBlock(BlockKind.WHOLE, top.start, bottom.end, top.start)
+
+    def lists(self) -> Iterator[PromptBlock]:
+        """Each list that has a plain line above it, with that line as its label."""
+        above: _Line | None = None
+        first = last = above
+        for line in [*filter(_has_text, self._lines), _Line(0, 0, "", 0)]:
+            is_item = BULLET.match(self._text, line.start, line.end)
+            is_apart = last is not None and self._text.count("\n", last.end, line.start) > 1
+            if first and not is_apart and (is_item or line.indent > first.indent):
+                last = line
+                continue
+            if above and first and last and (kind := self._kind_of_list(above, first)):
+                yield PromptBlock(kind, above.start, last.end, above.end)
+            if first:
+                above = None
+            above, first, last = (above, line, line) if is_item else (line, None, None)
+
+    def _kind_of_list(self, above: _Line, first: _Line) -> BlockKind | None:
+        words = above.text
+        if FILLER in words[-1:] or introduces(words) or _MARKER.match(words) or words[0] in "#<|":
+            return None
+        if _is_title(words) and words_of(words):
+            return BlockKind.INTRODUCED
+        is_close = self._text.count("\n", above.end, first.start) == 1
+        return BlockKind.LIST if is_close and words.endswith(FULL_STOPS) else None
+
     def steps(self) -> Iterator[PromptBlock]:
         first = last = None
         for line in [*filter(_has_text, self._lines), _Line(0, 0, "", 0)]:
@@ -189,7 +228,7 @@ class _Piece:
     def sections(self) -> Iterator[PromptBlock]:
         opened: list[tuple[int, _Line]] = []
         last = 0
-        for line in [*filter(_has_text, self._lines), _Line(0, 0, "# ", 0)]:
+        for line in self._with_underlines_read():
             if heading := HEADING.match(line.text):
                 while opened and opened[-1][0] >= len(heading[1]):
                     title = opened.pop()[1]
@@ -197,6 +236,20 @@ class _Piece:
                 opened.append((len(heading[1]), line))
             if not _RULE.match(line.text):
                 last = line.end
+
+    def _with_underlines_read(self) -> list[_Line]:
+        """The lines with text. An underlined title becomes one line, which begins with `#`."""
+        found: list[_Line] = []
+        blank = _Line(0, 0, "", 0)
+        for before, title, line in zip(
+            [blank] * 2 + self._lines, [blank, *self._lines], self._lines, strict=False
+        ):
+            is_underline = _RULE.match(line.text) and not before.text and words_of(title.text)
+            if is_underline and _is_title(title.text):
+                found[-1] = title._replace(end=line.end, text="# " if "=" in line.text else "## ")
+            elif line.text:
+                found.append(line)
+        return [*found, _Line(0, 0, "# ", 0)]
 
     def paragraphs(self, apart: list[Span]) -> Iterator[PromptBlock]:
         """Paragraphs, and what each introduction introduces, even across a blank line."""
@@ -248,6 +301,12 @@ class _Piece:
 
     def _value(self, gap: Span) -> str:
         return self._text[gap[0] : gap[1]]
+
+
+def _is_title(line: str) -> bool:
+    """Whether a line is short, and no sentence, field, item or Markdown heading."""
+    is_other = line.endswith((*FULL_STOPS, *COLONS)) or BULLET.match(line) or HEADING.match(line)
+    return len(line) <= _LONGEST_TITLE and not (is_other or FILLER in line or label_of(line))
 
 
 def _has_text(line: _Line) -> bool:

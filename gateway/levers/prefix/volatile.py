@@ -89,9 +89,10 @@ class VolatileSpan:
 
 
 def is_clock(line: str, at: int) -> bool:
-    """Whether the sentence at this position of a line gives the present time."""
-    sentence = next((line[a:b] for a, b, _ in sentences_of(line, 0) if at < b), line)
-    return len(sentence) <= _LONGEST_LINE and _shape_of(sentence, at_top=False) == "named"
+    """Whether the time at this position of a line is the present time."""
+    sentence = line[max(at - _LONGEST_STAMP, 0) : at + _LONGEST_STAMP].lower()
+    named = _NAMED.search(sentence) or _NAMED_AT_TOP.match(sentence)
+    return bool(named and named.end() + len(" at ") >= min(at, _LONGEST_STAMP))
 
 
 def matches(patterns: Sequence[str], line: str) -> bool:
