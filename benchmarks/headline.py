@@ -191,7 +191,7 @@ def summarise(questions: list[Question], results: Path) -> int:
         points = (f"{(end or 0) * 100:+.1f}" for end in (gained.value, gained.low, gained.high))
         print("Correct: {} direct, {} through the gateway".format(*shares))
         print("Points gained: {} (95% interval {} to {})".format(*points))
-    targets.at_least("Questions answered both ways", len(both), 500)
+    targets.at_least("Questions answered both ways", len(both), len(questions))
     if trial:
         seen = json.loads((results / "trial.json").read_text())
         reached = sum(row["levers"].get("trial") == "on" for row in trial.values())

@@ -78,7 +78,8 @@ def main() -> int:
     runs: list[list[dict[str, float]]] = [[] for _ in folders]
     for _ in range(ROUNDS):
         for folder, results in zip(folders, runs, strict=True):
-            command, env = [sys.executable, "-P", __file__, "measure"], {"PYTHONPATH": str(folder)}
+            command = [sys.executable, "-P", __file__, "measure"]
+            env = {"PYTHONPATH": str(folder), "GATEWAY_NATIVE": "0"}  # compiled code takes no timer
             results.append(json.loads(subprocess.check_output(command, env=os.environ | env)))
     best = [{key: min(run[key] for run in results) for key in results[0]} for results in runs]
     print_table(

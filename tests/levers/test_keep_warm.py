@@ -26,7 +26,7 @@ from tests.support import events
 from tests.support.backend import Reply
 from tests.support.gateway import eventually
 from tests.support.policies import assistant, system, tool, user
-from tests.support.prompts import NAMES, RULES, Moving, pointer
+from tests.support.prompts import NAMES, RULES, Moving
 
 LIFETIME_S = 300  # so a refresh is due after 270 s
 STATED = "cache_lifetime: 5m"
@@ -353,7 +353,7 @@ def test_a_head_holds_nothing_of_any_user(late):
     moving = Moving(big=f"late_system: {late}")
     for name in NAMES:
         plan = moving.plan(messages=[system(f"Customer: {name}\n{RULES}"), user(name)])
-    assert head_of(plan).items == [system(f"{pointer()}\n{RULES}"), user(".")]
+    assert head_of(plan).items == [system(RULES), user(".")]
 
 
 @pytest.mark.parametrize(
