@@ -22,7 +22,7 @@ from benchmarks.rig.stream_shapes import SHAPES
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 TARGET_OVER_PLAIN = 3
-TARGET_OVER_LITELLM = 1 / 5
+TARGET_OVER_LITELLM = 1 / 10
 LITELLM_STREAMS = 20  # few enough that LiteLLM keeps up with them on its core
 TOOLS, TOOL_CALLS = 30, 120  # of the large request, which comes to about 200 KB
 
@@ -44,6 +44,10 @@ ROWS = {
     "messages": [
         Row("Responses on Anthropic", RESPONSES, "messages"),
         Row("Chat on Anthropic", CHAT, "messages"),
+    ],
+    "responses": [
+        Row("Chat on Responses", CHAT, "responses"),
+        Row("Messages on Responses", MESSAGES, "responses"),
     ],
 }
 
@@ -100,7 +104,7 @@ def _tool_round(path: str, step: int) -> list[Json]:
 
 def policy_for(api: str, backend: Server) -> Json:
     policy = load.policy(backend.url)
-    policy["backends"]["main"] |= {"kind": "anthropic"} if api == "messages" else {"apis": "chat"}
+    policy["backends"]["main"] |= {"kind": "anthropic"} if api == "messages" else {"apis": api}
     return policy
 
 
@@ -183,7 +187,7 @@ def beside_litellm(apis: list[str], backend: Server, core: int, rounds: int) -> 
                 stack.enter_context(gateway(policy, core=core)),
                 stack.enter_context(peers.litellm(backend.url, load.KEY, core, only=api)),
             ]
-            for row in (row for row in ROWS[api] if row.path != CHAT):
+            for row in ROWS[api]:
                 figures = uvloop.run(median_costs(proxies, backend, row, rounds))
                 our_ms, our_us, their_ms, their_us = figures
                 ttft = [f"{our_ms:.2f} ms", f"{their_ms:.1f} ms"]

@@ -62,6 +62,7 @@ class Plan(Generic[R]):
         self.refused_edits: tuple[str, ...] = ()  # left out: the model has lately refused them
         self.moved_text = ""  # what the prefix lever moved to the end of the system text
         self.late_texts: tuple[str, ...] = ()  # and to system messages after the history
+        self.has_fast_tier = False  # the gateway asked for it, and the client did not
         self.trimmed_tokens = 0
         self.limit: int | None = None  # the output limit that the gateway checks
         self.answer_limit: int | None = None  # a lower one for the visible part, beside reasoning

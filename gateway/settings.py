@@ -74,6 +74,8 @@ class Settings(BaseSettings):
     max_request_size: Size = ByteSize(32 * MB)
     max_upload_size: Size = ByteSize(513 * MB)  # OpenAI's largest file, and the form around it
     max_bodies_size: Size = ByteSize(256 * MB)
+    max_sockets: int = Field(20_000, ge=1)
+    max_socket_history: Size = ByteSize(256 * MB)
     max_json_values: int = Field(500_000, ge=1)
     max_messages: int = Field(20_000, ge=1)
     max_event_size: Size = ByteSize(16 * MB)

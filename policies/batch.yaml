@@ -13,7 +13,7 @@ models:
     name: Qwen/Qwen3-8B
     reasoning: true
     default_effort: medium # it thinks unless told not to
-    extra_body: {priority: 10} # with vLLM's priority scheduling, other requests go first
+    extra_body: {priority: 10} # others go first; vLLM needs --scheduling-policy priority
 
 teams:
   nightly:

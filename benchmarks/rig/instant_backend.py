@@ -25,8 +25,11 @@ _HEALTHY = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length
 _PLAIN = SHAPES["plain"]
 OPENING, CLOSING, _TOKEN = _HEAD + _PLAIN.opening, _PLAIN.closing, _PLAIN.token(0)
 _CHAT_REPLY = (OPENING, *[_TOKEN] * CHUNKS, CLOSING)
-_MESSAGES = SHAPES["messages"]
-_MESSAGES_REPLY = (_HEAD + _MESSAGES.opening, *[_MESSAGES.token(0)] * CHUNKS, _MESSAGES.closing)
+_OTHER_REPLIES = {  # by the end of the path
+    name.encode(): (_HEAD + shape.opening, *map(shape.token, [0] * CHUNKS), shape.closing)
+    for name, shape in SHAPES.items()
+    if shape.path.endswith(name)
+}
 
 _gathering: list[Any] = []
 _pacers: set[asyncio.Task[None]] = set()
@@ -47,7 +50,7 @@ class Connection(asyncio.Protocol):
         self._parser.feed_data(data)
 
     def on_url(self, url: bytes) -> None:
-        self._is_messages = url.endswith(b"/messages")
+        self._reply = _OTHER_REPLIES.get(url.rpartition(b"/")[2], _CHAT_REPLY)
 
     def on_message_complete(self) -> None:
         if self._parser.get_method() == b"POST":
@@ -59,7 +62,7 @@ class Connection(asyncio.Protocol):
     def answer(self, short_body: bytes) -> None:
         paced = _PACED.search(short_body)
         if not paced:
-            for part in _MESSAGES_REPLY if self._is_messages else _CHAT_REPLY:
+            for part in self._reply:
                 self.transport.write(part)
         else:
             shape = SHAPES[paced[2].decode()]

@@ -40,7 +40,7 @@ def programs_of(name: str) -> Path:
 def litellm(
     backend_url: str, key: str, core: int | None, only: str = "", model: str = "big"
 ) -> Iterator[Server]:
-    """`only` is the one API that the backend speaks, `chat` or `messages`, if it has no others."""
+    """`only` is the one API that the backend speaks, if it has no others."""
     route: dict[str, object] = {
         "model": f"openai/{model}",
         "api_base": f"{backend_url}/v1",
@@ -48,6 +48,8 @@ def litellm(
     }
     if only == "messages":
         route |= {"model": f"anthropic/{model}", "api_base": backend_url}
+    elif only == "responses":
+        route["model"] = f"openai/responses/{model}"
     elif only:
         route["use_chat_completions_api"] = True
     config = {

@@ -11,9 +11,11 @@ from gateway.lab.probe import (
     model_names,
     with_recognised_kinds,
 )
-from gateway.policy.compiled import Backend, Model, Policy
+from gateway.policy.compiled import Backend, Findings, Model, Policy
+from gateway.policy.profiles import Api
 from gateway.reports.formatting import printable
 from gateway.settings import Settings
+from gateway.upstream.recognition import lacked_apis, may_lack_apis
 from gateway.upstream.services import ServiceError, Services
 
 _SHORTEST_PROMPT = 256  # tokens, so that reading it takes longer than the rest of a call
@@ -27,9 +29,14 @@ async def check_live(policy: Policy, settings: Settings) -> bool:
     results = []
     async with calling(settings) as services:
         policy = await with_recognised_kinds(policy, services)
-        for backend in policy.backends.values():
+        for name in list(policy.backends):
+            backend = policy.backends[name]
             is_up, served = await _backend(policy, backend, services)
+            if is_up and (lacked := await _lacked_apis(policy, backend, services)):
+                policy = policy.with_findings({backend.replicas: Findings(None, lacked)})
+                backend = policy.backends[backend.name]
             models = [model for model in policy.models.values() if model.backend is backend]
+            models = [model for model in models if model.spec.name or not model.is_glob]
             # With none listed, the backend's own first model stands for it.
             models = models or [policy.unlisted_model(backend, name) for name in served[:1]]
             results += [is_up, *[await _model(policy, m, settings, services) for m in models]]
@@ -48,6 +55,18 @@ async def _backend(policy: Policy, backend: Backend, services: Services) -> tupl
             is_up &= has_no_list
         _say(f"backend {backend.name} ({backend.kind}) at {replica}: {said}")
     return is_up, served
+
+
+async def _lacked_apis(policy: Policy, backend: Backend, services: Services) -> frozenset[Api]:
+    server = policy.unlisted_model(backend)
+    lacked = await lacked_apis(services, server) if may_lack_apis(server) else []
+    if lacked:
+        others = ", ".join(api for api in server.profile.apis if api not in lacked)
+        _say(
+            f"  it lacks {' and '.join(lacked)}, which the gateway translates after a first 404;"
+            f" `apis: [{others}]` saves that call"
+        )
+    return frozenset(lacked)
 
 
 async def _model(policy: Policy, model: Model, settings: Settings, services: Services) -> bool:

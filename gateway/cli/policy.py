@@ -85,6 +85,7 @@ def _ask_for_upstream() -> SecretStr:
 async def _from_upstream(url: SecretStr, settings: Settings) -> PolicyDraft:
     """Ask the backend what it is. That needs the request path, which is slow to load."""
     from gateway.lab.probe import calling, model_names, with_recognised_kinds
+    from gateway.upstream.recognition import lacked_apis, may_lack_apis
     from gateway.upstream.services import ServiceError
 
     passthrough_policy(url, None)  # raises a clear error if this is not an address
@@ -102,7 +103,12 @@ async def _from_upstream(url: SecretStr, settings: Settings) -> PolicyDraft:
         except ServiceError as error:
             hint = f"set {_OWN_KEY} to its key" if error.status in (401, 403) else "is it right?"
             raise CommandError(f"{replica} gave no list of models ({error}); {hint}") from None
-    entry = {"kind": backend.kind, "url": str(replica)}
+        server = policy.unlisted_model(backend)
+        lacked = await lacked_apis(services, server) if may_lack_apis(server) else []
+    entry: dict[str, object] = {"kind": backend.kind, "url": str(replica)}
+    if lacked:
+        entry["apis"] = [api for api in server.profile.apis if api not in lacked]
+        draft.notes.append(f"It lacks {' and '.join(lacked)}, so the gateway translates for it.")
     if replica.query or replica.basic_auth:
         entry["url"], draft.variables["BACKEND_URL"] = variable("BACKEND_URL"), str(replica)
         draft.notes.append(

@@ -65,6 +65,8 @@ def _add_listening_arguments(parser: argparse.ArgumentParser) -> None:
 def run_serve(arguments: argparse.Namespace, settings: Settings) -> int:
     if arguments.policy and arguments.upstream:
         raise CommandError("give --policy or --upstream, not both: a policy names its own backends")
+    if settings.workers > 1 and sys.platform == "win32":
+        raise CommandError("Windows takes one worker; run several gateways on one Redis instead")
     configure_logging(settings)
     policy = LivePolicy(settings)  # an invalid policy is reported here, not by a worker
     policy.log_warnings()

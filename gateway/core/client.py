@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 from gateway.http.cycle import CYCLE, Cycle
 from gateway.records.headers import Headers
 from gateway.records.timeline import now
+from gateway.upstream.socket import BackendSocket
 
 _SLACK: Final = 0.02  # of the interval, by which a tick may be late so that it joins others
 
@@ -84,6 +85,9 @@ class Client:
         self.has_left = False
         self.is_streaming = False  # the status line is sent, so an error can only be an event
         self.is_sending_body = False  # the reply is no event stream, so it cannot carry an error
+        # A request that came on a WebSocket has these in place of a cycle.
+        self.write_directly: Callable[[bytes], bool] | None = None
+        self.backend_socket: BackendSocket | None = None
         self._send = send
         self._answered = False
         self._has_written = False
@@ -157,7 +161,11 @@ class Client:
     def write_now(self, data: bytes) -> bool:
         """`write` without an await. Returns False, and writes nothing, if it would have to wait."""
         self._has_written = True
-        return not self._catching_up and self.cycle is not None and self.cycle.write_now(data)
+        if self._catching_up:
+            return False
+        if self.cycle is not None:
+            return self.cycle.write_now(data)
+        return self.write_directly is not None and self.write_directly(data)
 
     async def keep_alive(self, data: bytes) -> None:
         """Write something that does not count as the end of a silence."""

@@ -11,6 +11,7 @@ from gateway.http.body import ClientLeftError
 from gateway.records.headers import Headers, timing_comment, timing_headers
 from gateway.records.record import Outcome
 from gateway.records.timeline import now
+from gateway.wire.envelopes import TOO_LONG
 from gateway.wire.jsoncodec import encode
 from gateway.wire.request import Generation
 from gateway.wire.sse import KEEP_ALIVE
@@ -124,14 +125,20 @@ class Responder:
             self._settle(_CLIENT_CLOSED_REQUEST, "abandoned")
             return
         error = _as_gateway_error(cause, record.id)
-        if (plan := self.exchange.plan) and plan.request.api != self._dialect.api:
-            error = error_for(self._dialect.api, error)
-        record.error = error.code
+        plan, api = self.exchange.plan, getattr(self._dialect, "api", None)
+        is_translated = plan is not None and plan.request.api != api
         if attempt and error is attempt.failure:
             attempt.finish(error)
+        if api:
+            error = error_for(api, error, is_translated=is_translated)
+        record.error = error.code
         self._settle(error.status, "blocked" if error.code == BLOCKED else "error")
         if client.is_sending_body:
             return  # the server drops the connection, so the reply cannot pass for a whole one
+        is_unsent_stream = record.streamed and not client.is_streaming
+        if error.code == TOO_LONG and api == "responses" and is_unsent_stream:
+            # Codex knows this error only as the event in which OpenAI gives it.
+            await client.start_stream(timing_headers(record), has_frames=True)
         if client.is_streaming:
             dialect = self._dialect if issubclass(self._dialect, Generation) else Generation
             frame = dialect.error_frame(error, attempt.reply if attempt else None)

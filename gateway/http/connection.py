@@ -224,6 +224,9 @@ class Connection(asyncio.Protocol):
         self.is_paused = False
         self.may_be_reused = True
         self.response: Response | None = None
+        self.tunnel: Callable[[bytes], None] | None = (
+            None  # gets all that arrives, if it is no HTTP
+        )
         self._on_reusable: Callable[[Connection], None] | None = None
         self._pieces: list[bytes] = []
         self.on_body = self._pieces.append  # once per token, so it is no Python function
@@ -255,6 +258,26 @@ class Connection(asyncio.Protocol):
         while self._is_full and self.response and response.status < 300:
             await response.next_event()
 
+    def expect_response(self) -> Response:
+        """For a tunnel, which gives the response its status and then `deliver`s its body."""
+        self.response, self.active_at = Response(self), now()
+        return self.response
+
+    def deliver(self, body: bytes, *, is_last: bool) -> None:
+        if (response := self.response) is None:
+            return
+        if response.sink and not is_last:
+            if response.sink.take(body, self.active_at):
+                return
+        elif not (response.received(body) or is_last or self.is_paused):
+            self.is_paused = True
+            self.socket.pause_reading()
+        if is_last:
+            self._detach(response)
+            self.resume()
+        else:
+            response.wake()
+
     def resume(self) -> None:
         if self.is_paused:
             self.is_paused, self.active_at = False, now()
@@ -284,6 +307,10 @@ class Connection(asyncio.Protocol):
             self.response.wake()
 
     def data_received(self, data: bytes) -> None:
+        if self.tunnel is not None:
+            self.active_at = now()
+            self.tunnel(data)
+            return
         response, failure = self.response, None
         if response is None:  # such as a 408 on a connection that has idled
             self.close()
@@ -329,7 +356,7 @@ class Connection(asyncio.Protocol):
 
     def eof_received(self) -> None:
         response = self.response
-        if response and response.status and _ends_with_its_connection(response):
+        if response and response.status and not self.tunnel and _ends_with_its_connection(response):
             self._detach(response)
         self.close()
 
@@ -338,7 +365,7 @@ class Connection(asyncio.Protocol):
         if exc is None:
             self.eof_received()
         self.close()
-        self._parser = None  # it refers back here
+        self._parser = self.tunnel = None  # they refer back here
 
     # The parser's side
 

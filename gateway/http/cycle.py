@@ -49,6 +49,10 @@ class ClientConnection:
     def answered(self, cycle: "Cycle") -> None:
         raise NotImplementedError
 
+    def hand_over(self, cycle: "Cycle") -> None:
+        """Stop reading HTTP, and give the cycle all that arrives."""
+        raise NotImplementedError
+
 
 class Cycle:
     """The pipeline takes it from the scope, for what ASGI cannot express or would make slow."""
@@ -151,6 +155,24 @@ class Cycle:
         self._connection.write(b"%x\r\n%b\r\n" % (len(data), data))
         return True
 
+    def switch_protocols(self, headers: Headers) -> None:
+        """Answer 101. From then on `receive` gives whatever the client sends, until it leaves."""
+        self.has_written, self.has_body, self._is_read, self.keep_alive = True, False, False, False
+        self._connection.write(head_of([status_line(101), *map(b": ".join, headers)]))
+        self._connection.hand_over(self)
+
+    def write_through(self, data: bytes) -> None:
+        """After a 101. It never waits, so the caller heeds `is_backed_up`."""
+        self._connection.write(data)
+
+    @property
+    def is_backed_up(self) -> bool:
+        return self._connection.is_backed_up()
+
+    async def drained(self) -> None:
+        while self._connection.is_backed_up() and not self.is_over:
+            await self._wait()
+
     async def receive(self) -> Message:
         while not self.is_over:
             if self._unread or (self.has_body and not self._is_read):
@@ -163,8 +185,8 @@ class Cycle:
         return {"type": "http.disconnect"}
 
     async def send(self, message: Message) -> None:
-        while self._connection.is_backed_up() and not self.is_over:
-            await self._wait()
+        if self._connection.is_backed_up():
+            await self.drained()
         if message["type"] == "http.response.start":
             self._start(message["status"], message.get("headers") or [])
         else:

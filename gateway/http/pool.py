@@ -25,7 +25,7 @@ _LONGEST_SILENCE_S: Final = 600.0
 _SWEEP_INTERVAL_S: Final = 5.0  # one timer for all connections, or each read would set its own
 _SUSPECT_AFTER_S: Final = 1.0
 _MOST_IDLE: Final = 1024  # for each host
-_USUAL_HEADERS: Final = {
+USUAL_HEADERS: Final = {
     "user-agent": f"latency-gateway/{__version__}",
     "accept": "*/*",
     "accept-encoding": "identity",  # a compressor holds tokens back until it has enough of them
@@ -120,7 +120,7 @@ class _Route:
         else:
             query = f"?{parts.query}" if parts.query else ""
             self.opening = f"{parts.path or '/'}{query} HTTP/1.1\r\n"
-        self._headers = {"host": parts.netloc, **_USUAL_HEADERS}
+        self._headers = {"host": parts.netloc, **USUAL_HEADERS}
         self._latest: dict[str, str] | None = None  # most calls have the headers of the one before
         self._lines = ""
 
@@ -227,6 +227,10 @@ class Pool:
             connection = await self._dial(route, CONNECT_TIMEOUT_S)
         route.idle.give(connection)
 
+    async def dial(self, url: str, timeout_s: float) -> Connection:
+        """A connection that is the caller's own, for a tunnel."""
+        return await self._dial(self._routes.get(url) or self._new_route(url), timeout_s)
+
     def idle_s(self, url: str) -> float:
         """How long this host's connections have gone unused."""
         return now() - (self._routes.get(url) or self._new_route(url)).idle.used_at
@@ -261,7 +265,11 @@ class Pool:
         """Close the connections that have been idle, unacknowledged or silent for too long."""
         for connection in self.connections:
             quiet_s = at - connection.active_at
-            if connection.response is None and quiet_s > IDLE_CONNECTION_S:
+            if (
+                connection.response is None
+                and not connection.tunnel
+                and quiet_s > IDLE_CONNECTION_S
+            ):
                 connection.close()
             elif quiet_s > _SUSPECT_AFTER_S and _is_undelivered(connection):
                 problem = "did not acknowledge the request"

@@ -91,6 +91,7 @@ class HttpProtocol(asyncio.Protocol, ClientConnection):
         self._answering: Cycle | None = None
         self._pipelined: deque[Cycle] = deque()
         self._is_done = False  # no further request is read
+        self._is_handed_over = False  # to a WebSocket
         self._is_paused = False
         self._is_backed_up = False
         # When it is given up, unless a request has come. One timer serves many requests.
@@ -127,6 +128,10 @@ class HttpProtocol(asyncio.Protocol, ClientConnection):
         self._time_head()
 
     def data_received(self, data: bytes) -> None:
+        if self._is_handed_over:
+            self.on_body(data)
+            self.pace_reading()
+            return
         self._framing += len(data)
         unread: list[bytes | memoryview] = [data]  # the next to be read is last
         while unread and not self._is_done:
@@ -252,11 +257,15 @@ class HttpProtocol(asyncio.Protocol, ClientConnection):
             else:
                 self.transport.resume_reading()
 
+    def hand_over(self, cycle: Cycle) -> None:
+        self._is_handed_over, self._reading, self._parser = True, cycle, None
+        self._pipelined.clear()
+
     def answered(self, cycle: Cycle) -> None:
         self._answering = None
         cycle.end()
         if not cycle.keep_alive:
-            if self._reading is None and not self._pipelined:
+            if self._is_handed_over or (self._reading is None and not self._pipelined):
                 self._abandon()
                 self.transport.close()
             else:

@@ -14,7 +14,7 @@ import msgspec
 from gateway.errors import GatewayError
 from gateway.http.pool import Pool
 from gateway.policy.addresses import Address
-from gateway.policy.compiled import Model, Policy
+from gateway.policy.compiled import Findings, Model, Policy
 from gateway.policy.levers import Levers
 from gateway.proxy.planner import Planner
 from gateway.records import measures
@@ -258,12 +258,12 @@ async def calling(settings: Settings) -> AsyncIterator[Services]:
 
 
 async def with_recognised_kinds(policy: Policy, services: Services) -> Policy:
-    kinds = {}
+    found = {}
     for backend in policy.backends.values():
         if backend.kind_is_open:
             kind = await kind_of(services, policy.unlisted_model(backend), backend.replicas[0])
-            kinds[backend.replicas] = kind or backend.kind
-    return policy.with_kinds(kinds)
+            found[backend.replicas] = Findings(kind)
+    return policy.with_findings(found)
 
 
 async def model_names(services: Services, backend: Model, replica: Address) -> list[str]:

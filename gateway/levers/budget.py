@@ -8,6 +8,7 @@ import contextlib
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import takewhile
 from typing import Final
 
 from gateway.core.exchange import After, Exchange
@@ -24,6 +25,7 @@ from gateway.runtime.offload import on_loop
 from gateway.units import parse_duration
 from gateway.upstream.candidate import PlannedCandidate
 from gateway.upstream.dispatch import Dispatch
+from gateway.wire.conversation import Conversation
 from gateway.wire.features import is_structured
 from gateway.wire.request import Generation
 
@@ -71,7 +73,7 @@ def choose_steps(
 
 def _with_steps(levers: Levers, budget: Budget, steps: Steps, prompt_tokens: int) -> Levers:
     """The rule as it would read with these steps taken. No step touches moderation."""
-    changes: dict[str, object] = {}
+    changes: dict[str, object] = {"speed": "fast"} if "fast_tier" in steps else {}
     if retrieval := levers.retrieval:
         if "skip_rerank" in steps:
             retrieval = retrieval.model_copy(update={"rerank": None})
@@ -108,6 +110,7 @@ class BudgetLever:
         self._avoids = avoids
         self._stage_s: LRU[tuple[str | None, str], deque[float]] = LRU(8192)
         self._sampled_at: LRU[object, float] = LRU(8192)
+        self._is_fast: LRU[int, bool] = LRU(100_000)  # by conversation
         self._being_sampled: set[tuple[str, str | None]] = set()  # models, each with an effort
 
     def apply(self, exchange: Exchange, plan: Plan[Generation]) -> Plan[Generation]:
@@ -124,6 +127,14 @@ class BudgetLever:
         exchange.after(After.MEASURE, self._learn)
         if only_observes or not budget.steps:
             return plan
+        tier: Steps = ()  # the step, if the conversation has taken it already
+        may_change_tier = "fast_tier" in budget.steps and not plan.levers.speed
+        conversation, has_begun = _conversation_of(plan) if may_change_tier else (0, False)
+        if has_begun:  # a change of tier would lose its cache
+            may_change_tier = False
+            if self._is_fast.get(conversation):
+                tier, fast = ("fast_tier",), _with_steps(plan.levers, budget, ("fast_tier",), 0)
+                exchange.set_plan(plan := self._replan(plan, fast, None))
         full = self._dispatch.unplaced(plan)
         variants: dict[Steps, PlannedCandidate | None] = {(): full}
 
@@ -136,20 +147,25 @@ class BudgetLever:
             variant.measure_prompt()
             return on_loop(partial(self._predict, exchange, variant, full))
 
-        allowed = [step for step in budget.steps if step != "lower_cap"]
+        # The fast tier changes no answer, so it is tried first.
+        allowed: list[Step] = ["fast_tier"] if may_change_tier else []
+        allowed += [step for step in budget.steps if step not in ("fast_tier", "lower_cap")]
         steps = choose_steps(target_s, allowed, predict) if target_s else ()
+        if may_change_tier:
+            self._is_fast.put(conversation, "fast_tier" in steps)
         if "skip_rerank" in steps and self._is_due((record.rule, "rerank"), _SAMPLE_RERANK_EVERY_S):
             steps = tuple(step for step in steps if step != "skip_rerank")  # to time it again
         expected_s, chosen = predict(steps), variants[steps]
         if chosen and budget.total and "lower_cap" in budget.steps and expected_s is not None:
             chosen, steps = self._capped_for_total(chosen, steps, budget.total - expected_s)
-        if not (chosen and steps):
+        if not (chosen and (steps := tier + steps)):
             return plan
         exchange.set_plan(chosen.plan)
         reason = f"{(predict(()) or 0) * 1000:.0f} ms to the first token was predicted"
         exchange.decide("budget", "+".join(steps), reason)
-        record.degraded, exchange.is_second_best = list(steps), True
-        if (chosen.model, chosen.effort) != (full.model, full.effort):
+        record.degraded = [step for step in steps if step != "fast_tier"]
+        exchange.is_second_best |= bool(record.degraded)
+        if (chosen.model, chosen.mode) != (full.model, full.mode):
             exchange.after(
                 After.SHARE, partial(self._start_sample, full, chosen.plan, target_s or 0)
             )
@@ -168,6 +184,8 @@ class BudgetLever:
             variant = self._replan(plan, _with_steps(plan.levers, budget, steps, size), model)
         except GatewayError:  # that model cannot take it, or it cannot be trimmed so far
             return None
+        if "fast_tier" in steps and not variant.has_fast_tier:
+            return None
         return self._dispatch.unplaced(variant)
 
     def _capped_for_total(
@@ -177,7 +195,7 @@ class BudgetLever:
         plan = variant.plan
         if is_structured(plan.origin.request):
             return variant, steps  # JSON or a tool call that is cut short is useless
-        rate = on_loop(lambda: self._fleet.speed(plan.model, variant.effort).decode_tps)
+        rate = on_loop(lambda: self._fleet.speed(plan.model, variant.mode).decode_tps)
         cap = max(int(rate * decode_s), _SHORTEST_CAP) if rate else None
         if cap is None or any(
             n and n <= cap for n in (plan.levers.max_tokens, plan.request.output_limit())
@@ -209,7 +227,7 @@ class BudgetLever:
         tokens = variant.uncached_tokens + (
             retrieval.top_k * _TOKENS_PER_PASSAGE if retrieval else 0
         )
-        seconds = self._fleet.speed(variant.plan.model, variant.effort).predict(
+        seconds = self._fleet.speed(variant.plan.model, variant.mode).predict(
             tokens, self._fleet.clock()
         )
         return None if seconds is None else seconds * _MARGIN
@@ -255,7 +273,7 @@ class BudgetLever:
 
         Full quality then returns when the backend recovers, and no user waits to find that out.
         """
-        plan, key = full.plan, (full.model.name, full.effort)
+        plan, key = full.plan, (full.model.name, full.mode)
         if exchange.record.outcome != "ok" or key in self._being_sampled:
             return
         timeout_s = min(target_s * 1.5, _LONGEST_SAMPLE_S)  # by then it has clearly missed
@@ -273,6 +291,17 @@ class BudgetLever:
             plan.take_passages_of(served)
             if self._side_calls.start(_SAMPLES, exchange.team, sample):
                 self._being_sampled.add(key)
+
+
+def _conversation_of(plan: Plan[Generation]) -> tuple[int, bool]:
+    """A key that is the same in every turn, and whether the model has answered in it before."""
+    request = plan.origin.request
+    if not isinstance(request, Conversation):
+        return 0, False
+    turns = request.items[request.opening_length() :]
+    opening = list(takewhile(lambda turn: request.role_of(turn) != "assistant", turns))
+    has_begun = len(opening) < len(turns) or request.continues_stored_state
+    return hash((plan.team, *map(request.text_of_item, opening))), has_begun
 
 
 def _target_from_header(exchange: Exchange) -> float | None:

@@ -89,6 +89,7 @@ def obstacle(
     if is_listed and profile.context_tokens is None:
         return None
     room = (profile.context_tokens or ASSUMED_CONTEXT_TOKENS) - added_tokens
+    room = min(room, profile.max_input_tokens or room)
     fits = _fits_in_context(request, room, needs, with_margin=not is_listed)
     return None if fits else "may not have the context for it"
 
@@ -163,7 +164,7 @@ def _known_refusal(request: Conversation, profile: Profile, *, is_sure: bool) ->
     essential = _ESSENTIAL_FIELDS | ({"n"} if body.get("n") not in (None, 1) else set())
     if lost := sorted(name for name in rejected & essential if body.get(name)):
         return f"rejects '{lost[0]}'"
-    if request.api == "chat" and request.tools:
+    if request.api == "chat" and request.tools and "responses" not in profile.apis:
         cannot_switch_off = profile.tools_need_effort_none and "none" not in profile.efforts
         if cannot_switch_off or not profile.chat_tools:
             return "takes no tools on this API"
@@ -258,7 +259,8 @@ def move(plan: Plan[Conversation], target: Model) -> None:
         _remove_reasoning(request)
     elif effort := reasoning.baseline_effort(stated, source.profile):
         _restate_reasoning(request, profile, effort)
-    if profile.tools_need_effort_none and request.api == "chat" and request.tools:
+    is_only_chat = request.api == "chat" and "responses" not in profile.apis
+    if profile.tools_need_effort_none and is_only_chat and request.tools:
         reasoning.switch_off(request, profile)
     thinks = (
         profile.rejects_while_reasoning

@@ -50,6 +50,13 @@ def identify(policy: Policy, headers: dict[bytes, bytes]) -> Caller:
     return policy.identify(keys[0] if keys else None)
 
 
+def calling_team(policy: Policy, headers: dict[bytes, bytes]) -> str:
+    if (team := identify(policy, headers).team) is None:
+        message = "An admin key only reads reports. Use a team's key to call a model."
+        raise GatewayError(403, "team_key_required", message)
+    return team
+
+
 def authenticate(exchange: Exchange, settings: Settings) -> None:
     client, policy, timeline = exchange.client, exchange.policy, exchange.timeline
     started = timeline.arrived
@@ -59,10 +66,7 @@ def authenticate(exchange: Exchange, settings: Settings) -> None:
             timeline.mark_estimated("backlog")
     via = extend_via(client.headers.get(b"via"), settings.instance)
     exchange.forwarded = forwarded_headers(client.headers, via)
-    team = client.job_of or identify(policy, client.headers).team
-    if team is None:
-        message = "An admin key only reads reports. Use a team's key to call a model."
-        raise GatewayError(403, "team_key_required", message)
+    team = client.job_of or calling_team(policy, client.headers)
     spec = policy.team_specs.get(team)
     if spec is None and not policy.is_open:
         raise GatewayError(403, "team_removed", "The job's team is no longer in the policy.")

@@ -39,7 +39,9 @@ class Reservation:
 
     __slots__ = ("_budget", "_is_counted", "_team", "_timeline", "_weight")
 
-    def __init__(self, budget: BodyBudget, team: str, timeline: Timeline, is_counted: bool) -> None:
+    def __init__(
+        self, budget: BodyBudget, team: str, timeline: Timeline | None, is_counted: bool
+    ) -> None:
         """`is_counted` says whether the team's limit on concurrent requests applies to it."""
         self._budget, self._team, self._timeline = budget, team, timeline
         self._is_counted = is_counted
@@ -76,7 +78,8 @@ class Reservation:
             raise _no_room() from None
         finally:
             waiting.discard(team, entry)
-            self._timeline.add_backlog(now() - started)
+            if self._timeline:
+                self._timeline.add_backlog(now() - started)
 
     def take_for_values(self, size: int, values: int) -> None:
         """Many small values take far more memory than their text. Raises a 503."""

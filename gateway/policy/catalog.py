@@ -78,6 +78,7 @@ _ROWS = (
         header_place=0,
     ),
     _edit("brevity", "brevity", "brevity", "decode", changes_answer=True),
+    _edit("verbosity", "verbosity", "verbosity", "decode", changes_answer=True),
     _edit("trim", "trim.max_input_tokens", "trim", "prefill", changes_answer=True),
     _edit("selection", "trim.select", "select", "prefill", changes_answer=True, off=False),
     _edit(
@@ -93,6 +94,8 @@ _ROWS = (
     _edit("rerank", "retrieval.rerank", "rerank", "rerank", changes_answer=True),
     Lever("budget", ("budget",), "budget", None, changes_answer=True, header=b"x-gateway-budget"),
     _edit("prefix", "prefix", "prefix", "prefill", header_place=3),
+    _edit("cache-for", "prefix.cache_for", "cache_for", "prefill"),
+    _edit("speed", "speed", "speed", "decode"),
     _edit("parallel-tools", "parallel_tools", "parallel_tools", "decode", off=False),
     _edit("summary", "reasoning_summary", "summary", "reasoning", off=False),
     Lever("keep-warm", ("prefix.keep_warm",), "keep_warm", "prefill"),

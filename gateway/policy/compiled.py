@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from gateway.errors import GatewayError
 from gateway.policy.addresses import Address
@@ -54,6 +54,14 @@ class Backend:
     spec: BackendSpec = field(repr=False)
     # neither the policy nor the host tells its kind, so the server is asked
     kind_is_open: bool = False
+    lacked_apis: frozenset[Api] = frozenset()  # that its kind has, and that it was found not to
+
+
+class Findings(NamedTuple):
+    """What a server has shown of itself when it was asked."""
+
+    kind: str | None = None
+    lacked_apis: frozenset[Api] = frozenset()
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +83,13 @@ class Model:
             )
             return given.input, cached, written, given.output
         seller = known_kinds()[self.backend.kind].priced_as
-        return f"{seller}/{self.backend_name[:256]}" if seller else None
+        name = (self.spec.base_model or self.backend_name).removeprefix("models/")  # as at Google
+        return f"{seller}/{name[:256]}" if seller else None
+
+    @property
+    def is_glob(self) -> bool:
+        """Whether it stands for many names. A name such as `opus[1m]` stands only for itself."""
+        return "*" in self.name or "?" in self.name
 
     @cached_property
     def is_free(self) -> bool:
@@ -106,7 +120,10 @@ class Model:
     @classmethod
     def build(cls, name: str, backend: Backend, spec: ModelSpec) -> "Model":
         backend_name = spec.name or name
-        profile = built_in_profile(backend.kind, backend_name)
+        profile = built_in_profile(backend.kind, spec.base_model or backend_name)
+        if backend.lacked_apis:
+            apis = tuple(api for api in profile.apis if api not in backend.lacked_apis)
+            profile = profile.model_copy(update={"apis": apis})
         profile = profile.overridden_by(backend.spec).overridden_by(spec)
         headers = {}
         if backend.spec.api_key:
@@ -123,6 +140,8 @@ class Model:
         if prefix and path.startswith("/messages"):
             root = replica.root().path.removesuffix(prefix)
             replica = replace(replica, path=f"{root}{prefix}/v1")
+        elif path.startswith("/deployments/"):  # Azure's older API, which stands beside its /v1
+            replica = replica.root()
         return replica.url(path, query)
 
 
@@ -226,7 +245,7 @@ class Policy:
     # Saves hashing a key again. It holds only valid keys, so the policy bounds it. Timing leaks
     # nothing, since a dictionary compares two keys only if their hashes agree.
     _callers_by_key: dict[bytes, Caller] = field(default_factory=dict, repr=False)
-    _unlisted: LRU[tuple[Backend, str], Model] = field(default_factory=lambda: LRU(1024))
+    _unlisted: LRU[tuple[Backend | Model, str], Model] = field(default_factory=lambda: LRU(1024))
 
     @cached_property
     def _matched(self) -> LRU[tuple[str, str], tuple[Rule, ...]]:
@@ -246,8 +265,12 @@ class Policy:
 
     @cached_property
     def _by_any_name(self) -> dict[str, Model]:
-        first_listed_wins = reversed(list(self.models.values()))
+        first_listed_wins = reversed([m for m in self.models.values() if m not in self._globs])
         return {model.backend_name: model for model in first_listed_wins} | dict(self.models)
+
+    @cached_property
+    def _globs(self) -> list[Model]:
+        return [model for model in self.models.values() if model.is_glob]
 
     @cached_property
     def _places_by_team(self) -> dict[str | None, list[int]]:
@@ -286,12 +309,14 @@ class Policy:
     def passes(self, team: str, api: str | None) -> bool:
         return team in self.pass_through and api in self.pass_through[team].apis
 
-    def with_kinds(self, kinds: Mapping[tuple[Address, ...], str]) -> "Policy":
-        """The same policy, hash and all, given the kinds of server found at these addresses."""
+    def with_findings(self, found: Mapping[tuple[Address, ...], Findings]) -> "Policy":
+        """The same policy, hash and all, given what was found of the servers at these addresses."""
         backends = dict(self.backends)
         for name, backend in backends.items():
-            if backend.kind_is_open and kinds.get(backend.replicas, backend.kind) != backend.kind:
-                backends[name] = replace(backend, kind=kinds[backend.replicas])
+            kind, lacked = found.get(backend.replicas, Findings(None, backend.lacked_apis))
+            kind = kind if kind and backend.kind_is_open else backend.kind
+            if (kind, lacked) != (backend.kind, backend.lacked_apis):
+                backends[name] = replace(backend, kind=kind, lacked_apis=lacked)
         if backends == self.backends:
             return self
         models = dict(self.models)
@@ -313,8 +338,8 @@ class Policy:
         raise GatewayError(401, "missing_api_key", message)
 
     def model(self, name: str) -> Model:
-        """The model that a client means by `name`: listed, by its backend's name, or unlisted."""
-        if model := self._by_any_name.get(name):
+        """The model that a client means: listed, by its backend's name, by a glob, or unlisted."""
+        if model := self._by_any_name.get(name) or self._by_glob(name):
             return model
         if self.default_backend:
             return self.unlisted_model(self.default_backend, name)
@@ -322,6 +347,25 @@ class Policy:
         hint = f"Did you mean '{likely}'?" if likely else "GET /v1/models lists those that do."
         message = f"The model '{name}' does not exist on this gateway. {hint}"
         raise GatewayError(404, "model_not_found", message, param="model")
+
+    def lists(self, name: str) -> bool:
+        return name in self._by_any_name or self._by_glob(name) is not None
+
+    def served_by(self, backend: Backend, name: str) -> Model:
+        """The model that this name means on one backend, whatever it would on another."""
+        model = self.models.get(name) or self._by_glob(name)
+        return model if model and model.backend is backend else self.unlisted_model(backend, name)
+
+    def _by_glob(self, name: str) -> Model | None:
+        """The first glob that matches gives its settings to a model of the name that was asked."""
+        for listed in self._globs:
+            if matches_any(name, (listed.name,)):
+                model = self._unlisted.get((listed, name))
+                if model is None:
+                    model = Model.build(name, listed.backend, listed.spec)
+                    self._unlisted.put((listed, name), model)
+                return model
+        return None
 
     def unlisted_model(self, backend: Backend, name: str = "") -> Model:
         """A model that the policy does not list. With no name, it stands for the backend itself."""

@@ -228,7 +228,10 @@ class _Compiler:
     def _check_name(
         self, at: Location, what: str, name: str | None, known: Collection[str]
     ) -> None:
-        if name is not None and name not in known:
+        if what == "model" and name in known and "*" in (name or ""):
+            if not self._spec.models[name or ""].name:
+                self._error(at, f"'{name}' is a glob with no `name`, so it is no one model")
+        elif name is not None and name not in known:
             self._error(at, f"there is no {what} called '{name}'{suggestion(name, known)}")
 
     def _error(self, at: Location, message: str) -> None:

@@ -39,7 +39,15 @@ from gateway.policy.values import (
 )
 from gateway.units import parse_duration
 
-Step = Literal["skip_rerank", "fewer_passages", "lower_effort", "trim", "faster_model", "lower_cap"]
+Step = Literal[
+    "fast_tier",
+    "skip_rerank",
+    "fewer_passages",
+    "lower_effort",
+    "trim",
+    "faster_model",
+    "lower_cap",
+]
 
 EQUAL = "equal"
 
@@ -206,6 +214,8 @@ class Prefix(Section):
     """Mark the end of the stable part, for providers whose cache needs it."""
     cache_key: bool = True
     """Give each team a cache of its own, where the backend takes a name for one."""
+    cache_for: OrOff[Duration] = None
+    """Ask for the provider's longer cache, where its usual one does not last this long."""
     keep_warm: OnOrOff[KeepWarm] = None
     """Refresh a prefix shortly before the backend's cache would drop it."""
 
@@ -297,7 +307,7 @@ class Budget(Section):
     total: OrOff[Duration] = None
     """The target for the whole answer, which the step `lower_cap` helps to meet."""
     steps: Many[Keyword[Step]] = ()
-    """What may be given up, in order. With none, the budget only measures."""
+    """What may be given up, in order but for `fast_tier`. With none, it only measures."""
     effort: Keyword[Effort] = "low"
     """The ceiling under `lower_effort`."""
     max_input_tokens: Count | None = None
@@ -348,6 +358,10 @@ class Levers(Section):
     """An instruction that asks for short answers: `true`, or your own words."""
     max_effort: OrOff[Keyword[Effort]] = None
     """A ceiling on reasoning effort."""
+    speed: OrOff[Keyword[Literal["fast"]]] = None
+    """Ask for the provider's fast tier, which costs about twice as much."""
+    verbosity: OrOff[Keyword[Literal["low", "medium", "high"]]] = None
+    """How much the model writes, where it has such a setting."""
     route: OrOff[Route] = None
     """Send simple requests to a small model."""
     prefix: OnOrOff[Prefix] = None
@@ -375,7 +389,7 @@ class Levers(Section):
     trial: OnOrOff[Trial] = None
     """Give levers to a share of conversations, and keep them only if the answers hold."""
     store_responses: OnOrOff[StoreResponses] = None
-    """Keep conversations' text, so that `previous_response_id` works on a translated backend."""
+    """Keep conversations' text, so that `previous_response_id` works on any backend."""
 
     priority: OrOff[Keyword[Literal["interactive", "batch"]]] = None
     """`batch` lets other requests have a busy backend first. It cannot raise a team's priority."""

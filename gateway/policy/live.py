@@ -12,9 +12,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from gateway.policy.addresses import Address, is_loopback
-from gateway.policy.compiled import Policy
+from gateway.policy.compiled import Findings, Policy
 from gateway.policy.loader import parse_policy, passthrough_policy, read_policy_file
 from gateway.policy.problems import PolicyError, Problem, path_of
+from gateway.policy.profiles import Api
 from gateway.policy.schema import PolicySpec
 from gateway.runtime.worker_memory import WorkerMemory
 from gateway.settings import Settings
@@ -54,7 +55,7 @@ class LivePolicy:
         self._settings = settings
         self.path = None if fixed else settings.policy
         self._applied: bytes | str = b""
-        self._kinds: dict[tuple[Address, ...], str] = {}  # as the servers themselves told
+        self._found: dict[tuple[Address, ...], Findings] = {}
         self.problems: list[Problem] = []  # why the file is not the policy in force; redacted
         if self.path:
             # A worker that replaces another starts with what is in force: the file may be broken.
@@ -76,11 +77,16 @@ class LivePolicy:
                 await self._apply(content, self.path)
             previous = content
 
-    def recognise(self, replicas: tuple[Address, ...], kind: str) -> None:
-        """Say what kind of server is at these addresses. A reload keeps that."""
+    def recognise(
+        self, replicas: tuple[Address, ...], kind: str | None = None, lacked_api: Api | None = None
+    ) -> None:
+        """Add to what is known of the server at these addresses. A reload keeps that."""
         in_use = {backend.replicas for backend in self.current.backends.values()}
-        self._kinds = {at: k for at, k in (self._kinds | {replicas: kind}).items() if at in in_use}
-        self.current = self.current.with_kinds(self._kinds)
+        known = self._found.get(replicas, Findings())
+        lacked = known.lacked_apis | {lacked_api} if lacked_api else frozenset[Api]()
+        found = self._found | {replicas: Findings(kind or known.kind, lacked)}
+        self._found = {at: findings for at, findings in found.items() if at in in_use}
+        self.current = self.current.with_findings(self._found)
 
     def log_warnings(self) -> None:
         for warning in self.current.warnings:
@@ -101,7 +107,7 @@ class LivePolicy:
             with _collector_paused():
                 policy = await asyncio.to_thread(self._parse, content, path)
             self._check_still_closed(policy, path)
-            self.current = policy.with_kinds(self._kinds)
+            self.current = policy.with_findings(self._found)
         except Exception as error:  # whatever an edit does, the next one must still be noticed
             unexpected = Problem(str(path), None, f"cannot be loaded ({type(error).__name__})")
             found = error.problems if isinstance(error, PolicyError) else [unexpected]

@@ -57,8 +57,15 @@ class Profile(Section):
     """The model is known to read images."""
     context_tokens: Count | None = None
     """The size of the context window."""
+    max_input_tokens: Count | None = None
+    """The longest prompt, where a part of the window is kept for output."""
     max_output_tokens: Count | None = None
     """The largest output limit that the model accepts."""
+
+    max_tools: OrOff[Count] = None
+    """The most tools that Chat Completions takes."""
+    max_stops: OrOff[Count] = None
+    """The most stop sequences that Chat Completions takes. The gateway applies any others."""
 
     limit_fields: Many[Name] = ("max_tokens", "max_completion_tokens")
     """The Chat Completions limit fields that the backend honours, the preferred one first."""
@@ -81,7 +88,9 @@ class Profile(Section):
     continues_answers: bool = False
     """On Chat, the model continues a last message from the assistant, as on Messages."""
     counts_tokens: bool = True
-    """A backend that speaks Messages also has `/v1/messages/count_tokens`."""
+    """The backend counts a request's tokens itself. If not, the gateway gives an estimate."""
+    stores_responses: bool = True
+    """The backend keeps responses and conversations, so that later requests can name them."""
 
     reasoning: bool = False
     """The model can think before it answers. Left out, it is learned from the model's replies."""
@@ -105,6 +114,8 @@ class Profile(Section):
     """Chat Completions refuses function tools at any effort above `none`."""
     chat_tools: bool = True
     """Chat Completions takes tools at all. Some models take them only on Responses."""
+    signs_calls: bool = False
+    """Earlier tool calls need Gemini's signature, so one that has none gets Google's stand-in."""
     binds_thinking: bool = False
     """Thinking blocks are valid only after the very text that preceded them."""
 
@@ -126,6 +137,17 @@ class Profile(Section):
     """The model accepts `parallel_tool_calls`."""
     forced_tools: bool = True
     """The model accepts a `tool_choice` that forces a call."""
+
+    fast_tier: OrOff[Name] = None
+    """The provider's word for its fast tier: a `service_tier`, or on Messages a `speed`."""
+    fast_tier_beta: OrOff[Name] = None
+    """The `anthropic-beta` that the fast tier needs."""
+    verbosity: bool = False
+    """The model takes OpenAI's `verbosity`."""
+    longer_cache: OrOff[Keyword[Literal["1h", "12h", "24h"]]] = None
+    """The longer cache on offer: Anthropic's `1h`, OpenAI's `12h`, or its older `24h` retention."""
+    websocket: bool = False
+    """The backend takes Responses over a WebSocket."""
 
     self_hosted: bool = False
     """Calls cost nothing but the server's time, so the gateway may add some of its own."""

@@ -2,7 +2,8 @@
 # policy can override any of them on a backend or a model.
 #
 # `families` apply by model name, top to bottom, so a later one refines an earlier one. Where a
-# fact is unconfirmed, the value here is the one that cannot cause a 400.
+# fact is unconfirmed, the value here is the one that cannot cause a 400. docs/backends.md names the
+# sources.
 
 openai: &openai
   hosts: api.openai.com
@@ -29,6 +30,9 @@ openai: &openai
   cache_min_tokens: 1024
   cache_lifetime: 5m
   cache_key_field: prompt_cache_key
+  max_tools: 128
+  max_stops: 4
+  websocket: true
   rejects_while_reasoning:
     [temperature, top_p, presence_penalty, frequency_penalty, logprobs, top_logprobs, logit_bias]
   families:
@@ -40,8 +44,16 @@ openai: &openai
     - {names: [o1, o1-2*, o1-pro*, o3*, o4*], context_tokens: 200000, max_output_tokens: 100000}
     - {names: [gpt-5*, gpt-6*], reasoning: true, tools: true, vision: true}
     - {names: [gpt-5*, gpt-6*], context_tokens: 400000, max_output_tokens: 128000}
-    - {names: ["gpt-5.[4-9]*", gpt-6*], context_tokens: 1050000}
-    - {names: [gpt-5.4-mini*, gpt-5.4-nano*], context_tokens: 400000}
+    - {names: [gpt-5*, gpt-6*], max_input_tokens: 272000, verbosity: true}
+    - {names: ["gpt-5.[4-9]*", gpt-6*], context_tokens: 1050000, max_input_tokens: 922000}
+    - {names: [gpt-5.4-mini*, gpt-5.4-nano*], context_tokens: 400000, max_input_tokens: 272000}
+    - {names: [gpt-4o*, gpt-4.1*, o3*, o4*, gpt-5*, gpt-6*], fast_tier: priority}
+    - {names: ["*-pro*", gpt-5*-nano*, gpt-5*-chat*, o3-mini*], fast_tier: false}
+    - {names: [gpt-4.1, gpt-4.1-2*, gpt-5*], longer_cache: 24h, cache_lifetime: 24h}
+    - {names: [gpt-5-mini*, gpt-5-nano*], longer_cache: false, cache_lifetime: 5m}
+    - {names: [gpt-5.6*, gpt-6*], longer_cache: 12h}
+    - {names: [gpt-5*-codex*, gpt-5*-chat*], verbosity: false}
+    - {names: [gpt-5*-codex*, "*-pro", "*-pro-2*"], apis: responses}
     - {names: [gpt-5, gpt-5-2*, gpt-5-mini*, gpt-5-nano*], efforts: [minimal, low, medium, high]}
     - {names: gpt-5.1*, efforts: [none, low, medium, high]}
     - {names: gpt-6*, efforts: [low, medium, high, xhigh]}
@@ -63,6 +75,7 @@ azure:
   priced_as: azure
   base_path: /openai/v1
   auth_header: api-key
+  websocket: false
   apis: [chat, responses, completions, embeddings]
   timings: {prefill: usage.latency_checkpoint.engine_ttft_ms}
 
@@ -82,6 +95,8 @@ anthropic:
   cache_lifetime: 5m
   warms_with_no_output: true
   reads_billing_line: true
+  longer_cache: 1h
+  fast_tier_beta: fast-mode-2026-02-01
   rejects_while_reasoning: [temperature, top_p, top_k]
   families:
     - {names: claude-*, tools: true, vision: true, context_tokens: 1000000}
@@ -109,6 +124,8 @@ anthropic:
       rejects: [temperature, top_p, top_k]
       default_effort: high
       efforts: [low, medium, high, xhigh, max]
+    - {names: [claude-opus-5-5*, claude-haiku-5-5*], default_effort: medium}
+    - {names: [claude-opus-4-8*, claude-opus-5*, claude-fable-5-2*, claude-mythos-5-2*], fast_tier: fast}
     - names: [claude-sonnet-5, claude-opus-5, claude-haiku-5-5*]
       thinking_off: disabled
       efforts: [none, low, medium, high, xhigh, max]
@@ -142,12 +159,17 @@ gemini:
   inline_thinking: false
   parallel_tools: false
   cache_min_tokens: 4096
+  max_stops: 5
+  fast_tier: priority
   families:
     - {names: "*gemini-2.5*", cache_min_tokens: 2048}
     - names: ["*gemini-2.5*", "*gemini-[3-9]*", "*gemini-flash*latest", "*gemini-pro-latest"]
       reasoning: true
       tools: true
       vision: true
+      max_output_tokens: 65536
+    - {names: ["*gemini-[3-9]*", "*gemini-*latest"], signs_calls: true}
+    - {names: "*gemini-3-flash*", efforts: [minimal, low, medium, high]}
     - {names: "*gemini-2.5-flash*", efforts: [none, low, medium, high]}
     - {names: "*flash-lite*", default_effort: false}
 
@@ -155,6 +177,7 @@ gemini:
 # Their default is left unknown, so the gateway adds an effort only where the policy gives one.
 
 vllm:
+  stores_responses: false # unless it is started with a store
   owned_by: vllm
   self_hosted: true
   zero_limit: nothing
@@ -176,6 +199,7 @@ vllm:
       {names: &always-reasoning ["*deepseek-r1*", "*qwq*", "*-thinking*"], reasoning: true}
 
 sglang:
+  stores_responses: false
   owned_by: sglang
   self_hosted: true
   serves_any_name: true
@@ -190,6 +214,7 @@ sglang:
   families: *open-models
 
 llamacpp:
+  stores_responses: false
   owned_by: llamacpp
   self_hosted: true
   prefill_blocks: true
@@ -209,6 +234,7 @@ llamacpp:
   families: *open-models
 
 ollama:
+  stores_responses: false
   self_hosted: true
   prefill_blocks: true
   prefill_slice: 72
@@ -251,6 +277,8 @@ ollama:
   ignores:
     - chat.tool_choice!=auto
     - chat.logit_bias!={}
+    - chat.keep_alive
+    - chat.top_k
     - responses.tool_choice!=auto
     - responses.text.format.type=json_object
     - responses.include=message.output_text.logprobs
@@ -266,6 +294,7 @@ ollama:
     - {names: ["*:cloud", "*-cloud"], self_hosted: false, prefill_blocks: false, cache_per_slot: false}
 
 deepseek:
+  stores_responses: false
   template_switch: false
   hosts: api.deepseek.com
   priced_as: deepseek
@@ -284,6 +313,7 @@ deepseek:
     - {names: [deepseek-reasoner*, deepseek-flash*, "deepseek-v[4-9]*"], reasoning: true, tools: true}
 
 openrouter:
+  stores_responses: false
   hosts: openrouter.ai
   priced_as: openrouter
   base_path: /api/v1
@@ -299,7 +329,7 @@ openrouter:
       reasoning: true
       default_effort: medium
     - {names: anthropic/*, cache_markers: anthropic, cache_min_tokens: 1024, cache_lifetime: 5m}
-    - {names: anthropic/*, reads_billing_line: true}
+    - {names: anthropic/*, reads_billing_line: true, longer_cache: 1h}
 
 generic: # often another proxy, in front of OpenAI
   pass_headers: *codex

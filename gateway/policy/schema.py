@@ -158,6 +158,8 @@ class ModelSpec(_CallSpec):
     """The default backend, if left out."""
     name: Name | None = None
     """The backend's name for the model, if it differs."""
+    base_model: Name | None = None
+    """The provider's model behind a deployment's name, which gives it its facts and its price."""
     price: PriceSpec | None = None
     """US dollars per million tokens, in place of the built-in table's."""
 
@@ -216,7 +218,7 @@ class PolicySpec(Section):
     backends: Named[BackendSpec]
     """The servers that answer, by name."""
     models: Named[ModelSpec] = Field(default_factory=dict)
-    """The names that clients ask for."""
+    """The names that clients ask for. A glob, such as `claude-*`, stands for many."""
     default_backend: OrOff[Name] = None
     """Serves names that are not listed. Implied with one backend; `false` refuses them."""
     teams: Named[TeamSpec] = Field(default_factory=dict)

@@ -52,6 +52,7 @@ class ModelCall(Failover[PlannedCandidate, Attempt]):
         self._dispatch = dispatch
         self._planner = planner
         self._fallbacks: Fallbacks | None = None  # most requests never need any
+        self._billed: list[Attempt] = []  # whose answers no client got
         responder.on_silence = self._let_events_flow
         exchange.after(After.RELEASE, _finish_attempt)
         exchange.after(After.MEASURE, self._learn)
@@ -85,6 +86,12 @@ class ModelCall(Failover[PlannedCandidate, Attempt]):
     def new_call(self, candidate: PlannedCandidate, ticket: Ticket | None) -> Attempt:
         exchange = self._exchange
         exchange.record.attempts = self.calls
+        if (
+            (failed := exchange.attempt)
+            and failed.moments.first_token
+            and failed not in self._billed
+        ):
+            self._bill(failed, "fallback")  # it failed in mid-answer, unseen by the client
         return Attempt(
             self.fleet,
             candidate,
@@ -93,6 +100,7 @@ class ModelCall(Failover[PlannedCandidate, Attempt]):
             exchange.offload,
             buffered=not exchange.record.streamed,
             keep_answer=exchange.keeps_answer,
+            socket=exchange.client.backend_socket,
         )
 
     async def send(self, call: Attempt) -> Attempt:
@@ -131,6 +139,11 @@ class ModelCall(Failover[PlannedCandidate, Attempt]):
         reason = f"'{failed.model.name}' failed with {error.status} {error.code}"
         self._exchange.decide("failover", str(max(self.calls, 1)), reason)
 
+    def _bill(self, attempt: Attempt, lever: str) -> None:
+        self._billed.append(attempt)
+        self._dispatch.bill(attempt, bill := extra_call(lever, self._exchange.record))
+        self._exchange.extra_tokens += (bill.input_tokens or 0) + (bill.output_tokens or 0)
+
     def _get_fallbacks(self) -> Fallbacks:
         self._fallbacks = self._fallbacks or Fallbacks(
             self._exchange, self._asked, self._first_plan, self._planner, self._dispatch
@@ -156,8 +169,7 @@ class ModelCall(Failover[PlannedCandidate, Attempt]):
             return first
         first.finish()
         first.close()
-        self._dispatch.bill(first, bill := extra_call("cap", exchange.record))
-        exchange.extra_tokens += (bill.input_tokens or 0) + (bill.output_tokens or 0)
+        self._bill(first, "cap")
         candidate = await exchange.offload.run(partial(self._plan_again, sent))
         exchange.set_plan(candidate.plan)
         exchange.decide("headroom", None, f"'{sent.model.name}' reasons, so it was asked again")
@@ -219,7 +231,7 @@ class ModelCall(Failover[PlannedCandidate, Attempt]):
         if keys := candidate.affinity_keys:
             self.fleet.replicas.affinity(model).remember(keys, attempt.replica)
         if prompt := candidate.prompt:
-            sent_to = Destination(model.backend_name, candidate.effort, record.replica or "")
+            sent_to = Destination(model.backend_name, candidate.mode, record.replica or "")
             planner.diagnosis.judge(record, prompt, sent_to, model.profile.cache_min_tokens)
 
     def _learn_refused_edits(self, attempt: Attempt) -> None:

@@ -30,7 +30,7 @@ from gateway.proxy.matching import choose_rule, take_label
 from gateway.proxy.model_call import ModelCall
 from gateway.proxy.planner import Planner, model_for
 from gateway.records.timeline import now
-from gateway.resources.forwarding import forward, forward_to_owner
+from gateway.resources.forwarding import count_tokens, forward, forward_to_owner
 from gateway.resources.handler import Resources
 from gateway.resources.moderation import compact, withhold_flagged
 from gateway.resources.ownership import Owners
@@ -41,11 +41,15 @@ from gateway.store.buffered import BufferedStore
 from gateway.trials.enrolment import Enrolment
 from gateway.upstream.attempt import Attempt
 from gateway.upstream.dispatch import Dispatch
+from gateway.upstream.recognition import Recogniser
+from gateway.upstream.retries import NO_SUCH_ROUTE
+from gateway.wire.apis import TOKEN_COUNTS
 from gateway.wire.chat.request import ChatRequest
 from gateway.wire.conversation import Conversation
 from gateway.wire.request import Generation, Request
-from gateway.wire.responses.request import CompactRequest, ResponsesRequest
-from gateway.wire.responses.writer import response_of
+from gateway.wire.responses.request import CompactRequest, InputTokensRequest, ResponsesRequest
+from gateway.wire.responses.writer import empty_response, events_of, response_of
+from gateway.wire.sse import named_frame
 from gateway.wire.stored_ids import named_ids
 
 R = TypeVar("R", bound=Request)
@@ -54,6 +58,7 @@ R = TypeVar("R", bound=Request)
 OutputCheck = Callable[[], Awaitable[bool]]
 
 _PREFETCH_ROUTE: Final = "/gateway/prefetch"
+_WARM_UP_ROUTE: Final = "/gateway/warm-up"
 _STATEFUL_APIS: Final = ("responses", "messages")
 
 
@@ -108,6 +113,7 @@ class Pipeline:
     prefetched: PrefetchedWork
     jobs: JobQueue
     dispatch: Dispatch
+    recogniser: Recogniser
     owners: Owners
     stored_responses: StoredResponses
     resources: Resources
@@ -175,10 +181,12 @@ class Pipeline:
         await charge_request(exchange, request, self.limiter)
 
         if plan and not levers.timeout:
-            await self._generate(responder, plan, lookup)
+            await self._generate_in_any_api(responder, plan, lookup)
             return
         if plan:
-            work = self._generate(responder, plan, lookup)
+            work = self._generate_in_any_api(responder, plan, lookup)
+        elif isinstance(request, TOKEN_COUNTS):
+            work = count_tokens(responder, any_plan, self.dispatch)
         elif isinstance(request, CompactRequest):
             work = compact(responder, any_plan, self.dispatch, self.owners, self.moderation)
         else:
@@ -204,7 +212,9 @@ class Pipeline:
         levers, record.rule, record.model = rule.levers, rule.name, asked.name or None
         if levers.priority == "batch":
             record.priority = "batch"
-        if isinstance(request, ResponsesRequest) and "responses" in policy.lacked_apis:
+        if isinstance(request, ResponsesRequest) and (
+            levers.store_responses or "responses" in policy.lacked_apis
+        ):
             await self.stored_responses.restore(exchange, request, asked, levers.store_responses)
             offload = exchange.offload  # the earlier turns may have made it large
         if offload.is_large:
@@ -232,6 +242,24 @@ class Pipeline:
         exchange.set_plan(plan)
         timeline.worked(started)
         return plan
+
+    async def _generate_in_any_api(
+        self, responder: Responder, plan: Plan[Generation], lookup: CacheLookup | None
+    ) -> None:
+        """If a server proves to lack the API that it was sent, start over and translate."""
+        exchange = responder.exchange
+        try:
+            await self._generate(responder, plan, lookup)
+            return
+        except GatewayError as error:
+            failure, attempt = error, exchange.attempt
+            if attempt is None or attempt.status not in NO_SUCH_ROUTE:
+                raise
+        if not await self.recogniser.has_found_lacking(attempt.model, attempt.plan.request.api):
+            raise failure
+        drop_traceback(failure)
+        exchange.policy, exchange.attempt = self.policy.current, None
+        await self._generate(responder, await self._plan(exchange, plan.origin.request), None)
 
     async def _generate(
         self, responder: Responder, asked: Plan[Generation], lookup: CacheLookup | None
@@ -302,6 +330,19 @@ class Pipeline:
             await self.prefetch.handle(responder, await self._plan(responder.exchange, request))
 
         await self._run(client, ChatRequest, _PREFETCH_ROUTE, prefetch)
+
+    async def handle_warm_up(self, client: Client) -> None:
+        """A socket's `generate: false`, which no model reads until a request continues it."""
+
+        async def acknowledge(responder: Responder) -> None:
+            exchange = responder.exchange
+            request = await read_request(responder, InputTokensRequest, self.settings, self.bodies)
+            await self._plan(exchange, request)
+            await charge_request(exchange, request, self.limiter)
+            *opening, last = map(named_frame, events_of(empty_response(request.body)))
+            await responder.end_stream(b"".join(opening), last)
+
+        await self._run(client, InputTokensRequest, _WARM_UP_ROUTE, acknowledge)
 
     async def handle_stored_response(self, client: Client, response_id: str, action: str) -> None:
         async def look_up(responder: Responder) -> None:

@@ -8,6 +8,7 @@ from gateway.levers.cap import Reasoners, apply_cap, ask_for_brevity
 from gateway.levers.effort import apply_effort
 from gateway.levers.fit import answer_tokens_on, move, obstacle
 from gateway.levers.hints import ask_for_parallel_tools, ask_for_reasoning_summary
+from gateway.levers.hosted import ask_for_fast_tier, ask_for_verbosity
 from gateway.levers.prefix.diagnosis import CacheDiagnosis
 from gateway.levers.prefix.lever import PrefixLever
 from gateway.levers.prefix.markers import (
@@ -29,9 +30,9 @@ from gateway.proxy.refusals import ROUTE, Refusals
 from gateway.records.timeline import Timeline, now
 from gateway.upstream.candidate import team_timeout_of
 from gateway.upstream.health import TeamTimeout
+from gateway.wire.apis import TOKEN_COUNTS
 from gateway.wire.conversation import Conversation
 from gateway.wire.features import fields_used, path_of
-from gateway.wire.messages.request import CountTokensRequest
 from gateway.wire.paths import overlaid
 from gateway.wire.request import Generation, Request
 from gateway.wire.translate.table import for_backend, is_redrafted, serves
@@ -144,6 +145,9 @@ class Planner:
             ask_for_reasoning_summary(chat)
             ask_for_parallel_tools(chat)
             ask_for_brevity(chat)
+            if levers.speed or levers.verbosity:
+                ask_for_fast_tier(chat)
+                ask_for_verbosity(chat)
         if generation := plan.as_generation():
             apply_cap(generation)
         if chat and levers.trim:
@@ -238,14 +242,11 @@ def _move_to(plan: Plan[Request], target: Model) -> None:
 
 
 def _check_api(model: Model, request: Request) -> None:
-    if not serves(model.profile, request):
+    if not (serves(model.profile, request) or isinstance(request, TOKEN_COUNTS)):
         message = (
             f"Backend '{model.backend.name}' does not offer /v1{request.path}"
             f" for '{model.name}'. It offers: {', '.join(model.profile.apis)}."
         )
-        raise GatewayError(400, "unsupported_api", message, param="model")
-    if not model.profile.counts_tokens and isinstance(request, CountTokensRequest):
-        message = f"Backend '{model.backend.name}' does not offer /v1{request.path}."
         raise GatewayError(400, "unsupported_api", message, param="model")
 
 
@@ -279,6 +280,8 @@ def _require_stream(plan: Plan[Request]) -> None:
 def _address_to_model(plan: Plan[Request]) -> None:
     """Put the request in its backend's dialect, with the fields that the policy adds."""
     model = plan.model
+    if plan.request.api not in model.profile.apis and isinstance(plan.request, TOKEN_COUNTS):
+        return  # the gateway answers it
     plan.request = for_backend(plan.request, model.profile, plan.policy.lacked_apis)
     _check_fields(plan)
     if model.extra_body and isinstance(plan.request, Generation):

@@ -15,7 +15,10 @@ from gateway.records.record import Price, Record
 # The names of the sums.
 SPENT, EXTRA, PRICED, BY_LEVER = "spent", "spent_extra", "priced", "spent_by."
 
-_TABLE_KEYS = ("input_mtok", "cache_read_mtok", "cache_write_mtok", "output_mtok")
+_TABLE_KEYS = "input_mtok cache_read_mtok cache_write_mtok output_mtok cache_write_1h_mtok".split()
+# What the providers charge in general, for a price that the table does not give.
+_TIER_FACTORS = {"fast": 2.0, "priority": 2.0, "flex": 0.5, "batch": 0.5}
+_LONG_WRITE_FACTORS = {"1h": 2.0, "12h": 2.5}  # of the price of input
 _PRICE_STEP_S = 1800  # some prices depend on the time of day
 
 
@@ -26,6 +29,7 @@ class _Rates(NamedTuple):
     cached: float
     written: float
     output: float
+    written_for_an_hour: float | None = None
 
     def of(self, tokens: int, cached: int = 0, output: int = 0, written: int = 0) -> float:
         fresh = max(0, tokens - cached - written)
@@ -37,8 +41,8 @@ def cost_sums(records: list[Record]) -> dict[str, float]:
     """The sums of cost for a rollup. A record with no price or no token count adds nothing."""
     sums: defaultdict[str, float] = defaultdict(float)
     for record in records:
-        tokens = record.replayed_tokens[0] if record.replayed_tokens else record.input_tokens
-        if tokens is None or not (rates := _rates(record.price, record.at, tokens)):
+        tokens = record.replayed_tokens[0] if record.replayed_tokens else _input_of(record)
+        if tokens is None or not (rates := _rates(record.price, record.at, tokens, record.tier)):
             continue
         spent = 0.0 if record.replayed else _cost_of_call(record, rates)
         extra = spent if record.spent_on else 0.0
@@ -54,13 +58,34 @@ def cost_sums(records: list[Record]) -> dict[str, float]:
     return sums
 
 
+def fast_tier_factor(record: Record) -> float | None:
+    """How many times as much this call would cost on the fast tier, if the table lists one."""
+    price, at, tokens = record.price, _step_of(record.at), record.input_tokens or 0
+    tiers = ("priority", "fast") if isinstance(price, str) else ()
+    tier = next((tier for tier in tiers if _listed(price, at, tier)), None)
+    usual, fast = (_rates(price, at, tokens, each) for each in (None, tier))
+    if not (tier and usual and fast and (usual_cost := _cost_of_call(record, usual))):
+        return None
+    return _cost_of_call(record, fast) / usual_cost
+
+
+def _input_of(record: Record) -> int | None:
+    return record.unreported_tokens[0] if record.unreported_tokens else record.input_tokens
+
+
 def _cost_of_call(record: Record, rates: _Rates) -> float:
-    return rates.of(
-        record.input_tokens or 0,
-        record.cached_tokens or 0,
-        record.output_tokens or 0,
-        record.cache_write_tokens or 0,
-    )
+    output = record.unreported_tokens[1] if record.unreported_tokens else record.output_tokens
+    cached, written = record.cached_tokens or 0, record.cache_write_tokens or 0
+    usual = rates.of(_input_of(record) or 0, cached, output or 0, written)
+    return usual + _long_write_surcharge(record, rates)
+
+
+def _long_write_surcharge(record: Record, rates: _Rates) -> float:
+    lifetime, tokens = record.long_writes or ("", 0)
+    if lifetime not in _LONG_WRITE_FACTORS:
+        return 0
+    listed = rates.written_for_an_hour if lifetime == "1h" else None
+    return tokens * ((listed or rates.input * _LONG_WRITE_FACTORS[lifetime]) - rates.written) / 1e6
 
 
 def _lever_effects(record: Record, rates: _Rates) -> Iterator[tuple[str, float]]:
@@ -68,10 +93,16 @@ def _lever_effects(record: Record, rates: _Rates) -> Iterator[tuple[str, float]]
     if record.replayed_tokens:
         yield "cache", -rates.of(*record.replayed_tokens)
         return
-    if asked := _rates(record.asked_price, record.at, record.input_tokens or 0):
+    if asked := _rates(record.asked_price, record.at, record.input_tokens or 0, record.tier):
         moved_by = "budget" if "faster_model" in record.degraded else "fallback"
         lever = "route" if measures.was_routed(record) else moved_by
         yield lever, _cost_of_call(record, rates) - _cost_of_call(record, asked)
+    if record.levers.get("speed") == "fast" and (
+        usual := _rates(record.price, record.at, record.input_tokens or 0)
+    ):
+        yield "speed", _cost_of_call(record, rates) - _cost_of_call(record, usual)
+    if record.long_writes and record.levers.get("cache_for", "skipped") != "skipped":
+        yield "cache_for", _long_write_surcharge(record, rates)
     if record.trimmed_tokens:
         yield "trim", -rates.of(record.trimmed_tokens)
     if record.levers.get("prefix", "skipped") != "skipped":
@@ -81,19 +112,28 @@ def _lever_effects(record: Record, rates: _Rates) -> Iterator[tuple[str, float]]
             yield "cache_writes", rates.of(written, written=written) - rates.of(written)
 
 
-def _rates(price: Price | None, at: float, input_tokens: int) -> _Rates | None:
-    if not isinstance(price, str):
-        return price and _Rates._make(price)
-    listed = _listed(price, int(at // _PRICE_STEP_S) * _PRICE_STEP_S)
+def _rates(
+    price: Price | None, at: float, input_tokens: int, tier: str | None = None
+) -> _Rates | None:
+    listed: tuple[Any, ...] | None = None
+    if tier and isinstance(price, str):
+        listed = _listed(price, _step_of(at), tier)
+    factor = 1 if listed else _TIER_FACTORS.get(tier or "", 1)
+    if not listed:
+        listed = _listed(price, _step_of(at), None) if isinstance(price, str) else price
     if listed is None or listed[0] is None:
         return None
-    fresh, cached, written, output = (_at_length(rate, input_tokens) for rate in listed)
+    fresh, cached, written, output, *long = (_at_length(rate, input_tokens) for rate in listed)
     given = [fresh if rate is None else rate for rate in (fresh, cached, written)]
-    return _Rates(*(rate or 0 for rate in (*given, output)))
+    return _Rates(*((rate or 0) * factor for rate in (*given, output, *long)))
+
+
+def _step_of(at: float) -> int:
+    return int(at // _PRICE_STEP_S) * _PRICE_STEP_S
 
 
 @functools.lru_cache(4096)
-def _listed(name: str, at: int) -> tuple[Any, ...] | None:
+def _listed(name: str, at: int, tier: str | None) -> tuple[Any, ...] | None:
     """A model's prices in the table that ships with genai-prices. Nothing is downloaded."""
     from genai_prices.data_snapshot import get_snapshot
 
@@ -102,8 +142,13 @@ def _listed(name: str, at: int) -> tuple[Any, ...] | None:
         _, found = get_snapshot().find_provider_model(model, None, provider, None)
     except LookupError:
         return None
-    prices = found.get_prices(datetime.fromtimestamp(at, UTC))
-    return tuple(getattr(prices, key) for key in _TABLE_KEYS)
+    # The table names a tier under each provider's own field.
+    context = dict.fromkeys(("service_tier", "speed", "processing"), tier) if tier else {}
+    variants = found.price_variants or ()
+    if tier and not any(variant.when.items() <= context.items() for variant in variants):
+        return None
+    prices = found.get_prices(datetime.fromtimestamp(at, UTC), context)
+    return tuple(getattr(prices, key, None) for key in _TABLE_KEYS)
 
 
 def _at_length(rate: Any, input_tokens: int) -> float | None:

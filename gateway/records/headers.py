@@ -13,6 +13,8 @@ from gateway.records.record import Record, encode_record
 Headers = list[tuple[bytes, bytes]]
 _Tags = tuple[tuple[str, str], ...]
 
+TIMING_COMMENT: Final = b": gateway-timing "
+
 _encode: Final = msgspec.json.Encoder().encode
 _LEVER_ORDER: Final = {
     row.tag: row.header_place for row in CATALOG.values() if row.header_place is not None
@@ -46,7 +48,7 @@ def server_timing(record: Record) -> bytes:
 
 def timing_comment(record: Record) -> bytes:
     # A comment, because the SDKs hand any named event to the application as if it were a chunk.
-    return b": gateway-timing %b\n\n" % encode_record(record)
+    return b"%b%b\n\n" % (TIMING_COMMENT, encode_record(record))
 
 
 @lru_cache(maxsize=4096)

@@ -73,6 +73,10 @@ class Record(msgspec.Struct, omit_defaults=True, gc=False):
     reasoning_tokens: _Count | None = None
     decode_tps: _Measure | None = None
     cache_write_tokens: _Count | None = None  # a part of the input
+    long_writes: tuple[str, _Count] | None = None  # a longer cache's lifetime, and its share
+    # An estimate of the input and output of a call that ended before its usage came.
+    unreported_tokens: tuple[_Count, _Count] | None = None
+    tier: str | None = None  # that served it, in the provider's word, unless the standard one
     trimmed_tokens: _Count = 0
     # The first call's input, cached and output.
     replayed_tokens: tuple[_Count, _Count, _Count] | None = None

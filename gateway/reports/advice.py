@@ -1,6 +1,6 @@
 """Advice: what a team should change first and what it would gain, and later, what it did gain.
 
-`causes.py` finds each possible cause of slowness. This module weighs and ranks them.
+`causes/` finds each possible cause of slowness. This module weighs and ranks them.
 """
 
 import dataclasses
@@ -15,7 +15,9 @@ import yaml
 from msgspec.structs import replace
 
 from gateway.records import measures
-from gateway.reports.causes import CAUSES, Cause, roomy_cap
+from gateway.reports.causes import CAUSES
+from gateway.reports.causes.cause import Cause
+from gateway.reports.causes.writing import roomy_cap
 from gateway.reports.formatting import duration
 from gateway.reports.sample import RecordSample, percentiles_of, times_of
 from gateway.reports.schema import Advice, AppliedAdvice, Forecast, Gain, Rank

@@ -176,7 +176,7 @@ def _missing(wanted: dict[str, Any], has: Levers) -> dict[str, Any]:
     elif levers.get("prefix") is True:
         is_made = has.prefix is not None
     elif "prefix" in levers:
-        is_made = bool(has.prefix and has.prefix.move_volatile)
+        is_made = all(getattr(has.prefix, key, None) for key in levers["prefix"])
     elif "moderation" in levers:
         is_made = not has.moderation or has.moderation.mode == "speculative"
     elif "rerank" in retrieval:

@@ -6,32 +6,53 @@ lines of its input and results are read as those files pass through.
 
 import contextlib
 
+import msgspec
+
 from gateway.core.exchange import Exchange
 from gateway.errors import GatewayError, bad_field
-from gateway.policy.compiled import rule_against_batches
+from gateway.policy.compiled import Backend, Policy, rule_against_batches
 from gateway.resources.outline import Outline
 from gateway.resources.owner_index import LinesVerdict
 from gateway.resources.ownership import Owners
-from gateway.wire.jsoncodec import Json
+from gateway.settings import MB
+from gateway.wire.jsoncodec import Json, decode
 from gateway.wire.stored_ids import Named, made_ids, named_ids
 from gateway.wire.usage import responses_usage
 
 _WRITE_NOTHING = ("/v1/embeddings", "/v1/moderations")  # no cap or moderation applies to these
 _ENDED = ("completed", "failed", "expired", "cancelled")
 _MOST_NAMED = 10_000
+_LONGEST_RENAMED = 8 * MB  # of a line
+_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode  # values stay as written
 
 
 class BatchLines:
     """What the lines of an input file ask for."""
 
-    def __init__(self) -> None:
+    def __init__(self, policy: Policy, backend: Backend) -> None:
+        self._policy, self._backend = policy, backend
+        models = (model for model in policy.models.values() if model.backend is backend)
+        self._has_aliases = any(model.name != model.backend_name for model in models)
+        self._opening = b""
+        self._unsent = bytearray()  # the start of a line
         self.named: set[Named] = set()
         self.generates = False  # some line asks a model to write
         self.fault: str | None = None  # why the file cannot be checked; reading stops there
         self._line = Outline()
         self._number = 1
 
+    @property
+    def is_undecided(self) -> bool:
+        """Whether `may_rename` has yet to see the start of the file."""
+        return self._has_aliases and not self._opening
+
+    @property
+    def may_rename(self) -> bool:
+        """Any other file is sent on as it comes, with its length."""
+        return self._has_aliases and self._opening == b"{"
+
     def feed(self, data: bytes) -> None:
+        self._opening = self._opening or data[:64].lstrip()[:1]
         start = 0
         try:
             while self.fault is None:
@@ -46,6 +67,30 @@ class BatchLines:
             self.fault = f"line {self._number} {error}"
         except RecursionError:
             self.fault = f"line {self._number} is nested too deeply"
+
+    def renamed(self, data: bytes, *, is_last: bool) -> bytes:
+        """The whole lines so far, with the backend's name for each model that the policy lists."""
+        self._unsent += data
+        if b"\n" not in data and not is_last and len(self._unsent) < _LONGEST_RENAMED:
+            return b""
+        *lines, rest = bytes(self._unsent).split(b"\n")
+        is_held = not is_last and len(rest) < _LONGEST_RENAMED
+        self._unsent = bytearray(rest * is_held)
+        return b"\n".join([*map(self._renamed_line, lines), rest * (not is_held)])
+
+    def _renamed_line(self, line: bytes) -> bytes:
+        try:
+            fields = _decode_fields(line)
+            body = _decode_fields(fields["body"])
+            asked = decode(bytes(body["model"]))
+        except (ValueError, KeyError, RecursionError):
+            return line
+        is_request = "custom_id" in fields and isinstance(asked, str) and len(asked) <= 256
+        name = self._policy.served_by(self._backend, asked).backend_name if is_request else asked
+        if name == asked:
+            return line
+        renamed = msgspec.json.encode(fields | {"body": body | {"model": name}})
+        return renamed + line[len(line.rstrip()) :]
 
     def _add_line(self, line: Json) -> None:
         self.generates |= not _writes_nothing(line, "url")
@@ -123,6 +168,10 @@ async def charge_ended(exchange: Exchange, owners: Owners, batches: list[Json]) 
         has_usage = batch.get("status") in _ENDED and isinstance(batch.get("usage"), dict)
         if has_usage and await owners.mark_charged(exchange.team, str(batch.get("id"))):
             usage = responses_usage(batch["usage"])
+            if isinstance(name := batch.get("model"), str) and exchange.call:
+                # One record has one price, so of several batches that of the last is taken.
+                model = exchange.policy.served_by(exchange.call.model.backend, name[:256])
+                record.price, record.tier = model.price, "batch"
             record.input_tokens = (record.input_tokens or 0) + (usage.input or 0)
             record.output_tokens = (record.output_tokens or 0) + (usage.output or 0)
 

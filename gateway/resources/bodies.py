@@ -76,6 +76,7 @@ class StreamedBody:
         self._is_moderated = moderated is not None
         self._size = int(headers[b"content-length"]) if b"content-length" in headers else None
         self._outline = Outline() if _is_json(self.content_type) else None
+        self._batch: BatchLines | None = None  # if its lines may name the policy's models
         self._is_blank = True
         self._received = 0
         self._has_more = True
@@ -90,24 +91,32 @@ class StreamedBody:
         while self._has_more and len(start) < _SMALL and self._wants_more():
             start += await self._next()
         start, size_before = self._with_model_named(start), len(start)
-        if not self._has_more:
-            return start
         size = self._size and self._size + len(start) - size_before
+        if self.form and self.form.lines and self.form.lines.may_rename:
+            self._batch, size = self.form.lines, None
+        if not self._has_more:
+            return self._to_send(start)
         return Upload(self._pieces(start), size)
 
     def _wants_more(self) -> bool:
         is_small = self._size is not None and self._size <= _SMALL
-        return is_small or (self.form is not None and self.form.fields_before_file is None)
+        if is_small or self.form is None:
+            return is_small
+        lines = self.form.lines
+        return self.form.fields_before_file is None or (lines is not None and lines.is_undecided)
 
     async def _pieces(self, piece: bytes) -> AsyncIterator[bytes]:
         while self._has_more:
-            yield piece
+            yield self._to_send(piece)
             piece = await self._next()
             if self.form and not self._has_more:
                 self._check_model(self.form.model)
-        yield piece
+        yield self._to_send(piece)
         if self.on_end:
             self.on_end()
+
+    def _to_send(self, piece: bytes) -> bytes:
+        return self._batch.renamed(piece, is_last=not self._has_more) if self._batch else piece
 
     async def _next(self) -> bytes:
         timeout_s = self._settings.request_timeout

@@ -1,11 +1,14 @@
 """Calls that generate no text, and so are passed on whole: embeddings, look-ups and the like."""
 
+import json
+import re
 from collections.abc import Awaitable, Callable
 from functools import partial
 from urllib.parse import quote
 
 from gateway.core.exchange import Exchange
 from gateway.core.responder import Responder
+from gateway.errors import GatewayError
 from gateway.plan import Plan
 from gateway.records.record import Record
 from gateway.records.timeline import now
@@ -16,19 +19,53 @@ from gateway.settings import KB
 from gateway.upstream.call import Call
 from gateway.upstream.dispatch import Dispatch
 from gateway.upstream.headers import passed_on
+from gateway.upstream.retries import may_lack_route
+from gateway.wire.apis import CONVERSATIONS
+from gateway.wire.conversation import Conversation
+from gateway.wire.features import estimate_input_tokens
 from gateway.wire.jsoncodec import Json, decode, encode
 from gateway.wire.paths import objects_in
 from gateway.wire.request import Request
 from gateway.wire.stored_ids import MadeInStream, made_ids
-from gateway.wire.usage import responses_usage
+from gateway.wire.usage import count_at, responses_usage
 
-_STAGES = {"embeddings": "embed", "moderations": "moderation"}  # the others count tokens
+_STAGES = {"embeddings": "embed", "moderations": "moderation"}
+TAIL = 4096  # a reply's usage is at its end, after the vectors, the images or the text
+_USAGE = re.compile(r'"usage"\s*:\s*(?=\{)')
 _QUICK_TO_DECODE = 256 * KB
 
 
 async def forward(responder: Responder, plan: Plan[Request], dispatch: Dispatch) -> None:
-    stage = _STAGES.get(plan.request.api, "tokenize")
-    await responder.answer_json(*await fetch(responder.exchange, plan, dispatch, stage))
+    exchange = responder.exchange
+    status, content = await fetch(exchange, plan, dispatch, _STAGES[plan.request.api])
+    record_usage(exchange.record, usage_in(content[-TAIL:]))
+    await responder.answer_json(status, content)
+
+
+async def count_tokens(responder: Responder, plan: Plan[Request], dispatch: Dispatch) -> None:
+    """The backend's own count or, if it has none, an estimate. Agents cannot do without one."""
+    exchange, request, profile = responder.exchange, plan.request, plan.model.profile
+    counted: tuple[int, bytes] | None = None
+    if request.api in profile.apis and profile.counts_tokens:
+        try:
+            counted = await fetch(exchange, plan, dispatch, "tokenize")
+        except GatewayError as error:
+            if profile.strict_fields or not may_lack_route(error):
+                raise
+    if counted is None:
+        prompt = CONVERSATIONS[request.api](request.body)
+        count: Json = {"input_tokens": await exchange.offload.run(partial(_estimate, prompt))}
+        if request.api == "responses":
+            count["object"] = "response.input_tokens"
+        exchange.decide("tokens", "estimated", f"'{plan.model.name}' has no count of its own")
+        counted = 200, encode(count)
+    await responder.answer_json(*counted)
+
+
+def _estimate(prompt: Conversation) -> int:
+    prompt.body = prompt.body | {"model": "any"}
+    prompt.validate()
+    return estimate_input_tokens(prompt)
 
 
 async def fetch(
@@ -70,11 +107,22 @@ def object_in(content: bytes) -> Json:
     return document if isinstance(document, dict) else {}
 
 
+def usage_in(tail: bytes) -> object:
+    text = tail.decode(errors="replace")
+    for found in reversed(list(_USAGE.finditer(text))):
+        try:
+            return json.JSONDecoder().raw_decode(text, found.end())[0]
+        except (ValueError, RecursionError):
+            continue
+    return None
+
+
 def record_usage(record: Record, usage: object) -> None:
-    """Compactions, images and transcripts all report it as Responses does."""
+    """Compactions, images and transcripts report it as Responses does, and embeddings as Chat."""
     if isinstance(usage, dict):
         counts = responses_usage(usage)
-        record.input_tokens, record.output_tokens = counts.input, counts.output
+        record.input_tokens = counts.input or count_at(usage, "prompt_tokens") or counts.input
+        record.cached_tokens, record.output_tokens = counts.cached, counts.output
 
 
 def query_for_backend(query: bytes) -> str:

@@ -5,13 +5,12 @@ creates is recorded as the team's.
 """
 
 import logging
-from collections.abc import Awaitable, Callable
 from functools import partial
 from urllib.parse import parse_qsl, quote, urlencode
 
 from gateway.core.exchange import Exchange
 from gateway.core.responder import Responder
-from gateway.errors import NO_RETRY, GatewayError, bad_field
+from gateway.errors import GatewayError, bad_field
 from gateway.http.cycle import DEPLOYMENT
 from gateway.http.pool import Upload
 from gateway.levers.moderation.lever import ModerationLever
@@ -28,6 +27,7 @@ from gateway.resources.batches import (
 )
 from gateway.resources.bodies import StreamedBody, is_read_as_json
 from gateway.resources.forwarding import query_for_backend
+from gateway.resources.listing import own_page
 from gateway.resources.moderation import (
     check_items,
     check_prompt,
@@ -50,12 +50,7 @@ from gateway.wire.stored_ids import Named, named_ids, revealed_files
 
 log = logging.getLogger(__name__)
 
-_MOST_PAGES = 100
-# OpenAI's default and largest page sizes, by the kind of object.
-_PAGE_SIZES = {"file": (10_000, 10_000)}
-_USUAL_PAGE_SIZES = (20, 100)
-_LARGEST_PAGE = 1000  # the most that Anthropic gives
-_CURSORS = ("after", "before", "after_id", "before_id")  # OpenAI's and Anthropic's
+_AZURE_VERSION = "2025-04-01-preview"  # for a client that names none
 
 # The call that undoes the creation of each kind of object. A part expires with its upload.
 _UNDO = {
@@ -135,6 +130,8 @@ class Resources:
         if route.lists:
             await self._list(responder, transfer, route.lists, query)
             return
+        if route.runs_model:
+            query = _on_azures_deployment(exchange, transfer, query)
         call = await transfer.open(query, body, streamed.content_type if streamed else None)
         if route.method == "DELETE" and len(in_path) == 1:
             self._owners.mark_deleted(holders[0], in_path[0])
@@ -212,7 +209,7 @@ class Resources:
 
         rename = partial(_model_named, exchange, backend) if route.runs_model else None
         may_be_batch = route.makes == "file" and exchange.policy.passes(exchange.team, "batches")
-        lines = BatchLines() if may_be_batch else None
+        lines = BatchLines(exchange.policy, backend) if may_be_batch else None
         return StreamedBody(exchange, self._settings, check, rename, lines, moderated)
 
     def _watch_once_read(
@@ -240,7 +237,7 @@ class Resources:
                 raise _unreadable(exchange, "a list")
             return document
 
-        page = await _own_page(self._owners, exchange.team, kind, query, fetch)
+        page = await own_page(self._owners, exchange.team, kind, query, fetch)
         if kind == "batch":
             await self._settle_batches(exchange, page["data"])
         await responder.answer_json(200, encode(page))
@@ -347,9 +344,10 @@ def _backend_for(policy: Policy, team: str, api: str) -> Backend:
             raise GatewayError(403, "pass_through_required", message)
         return chosen
     for backend in (chosen, policy.default_backend, *policy.backends.values()):
-        if backend and "responses" in policy.unlisted_model(backend).profile.apis:
+        profile = policy.unlisted_model(backend).profile if backend else None
+        if backend and profile and "responses" in profile.apis and profile.stores_responses:
             return backend
-    message = "No backend speaks the Responses API itself, so none can keep a conversation."
+    message = "No backend keeps conversations. Use previous_response_id, with `store_responses`."
     raise GatewayError(400, "unsupported_api", message)
 
 
@@ -373,72 +371,26 @@ def _has_ids_in_reply(route: ResourceRoute) -> bool:
 def _model_named(exchange: Exchange, backend: Backend, asked: str) -> str:
     """Record the model that was asked for, and return the backend's name for it."""
     ResourceRequest({"model": asked}).validate()
-    record, listed = exchange.record, exchange.policy.models.get(asked)
-    record.asked_model = record.model = asked
-    return listed.backend_name if listed and listed.backend is backend else asked
+    exchange.record.asked_model = exchange.record.model = asked
+    return exchange.policy.served_by(backend, asked).backend_name
+
+
+def _on_azures_deployment(exchange: Exchange, transfer: Transfer, query: str) -> str:
+    """Azure serves audio and images by deployment, beside its /v1. Return the query for that."""
+    backend, asked, scope = transfer.target.backend, exchange.record.model, exchange.client.scope
+    is_wanted = scope.get(DEPLOYMENT) or transfer.path.startswith("/audio/")
+    if not (asked and is_wanted and backend.kind == "azure"):
+        return query
+    deployment = quote(exchange.policy.served_by(backend, asked).backend_name, safe="")
+    if not deployment.strip("."):  # it would be another path
+        return query
+    transfer.path = f"/deployments/{deployment}{transfer.path}"
+    if "api-version=" in backend.replicas[0].query:
+        return query
+    theirs = dict(parse_qsl(scope["query_string"].decode("latin-1"))).get("api-version")
+    return "&".join(filter(None, (query, urlencode({"api-version": theirs or _AZURE_VERSION}))))
 
 
 def _unreadable(exchange: Exchange, what: str) -> GatewayError:
     message = f"Backend '{exchange.record.backend}' did not give {what}."
     return GatewayError(502, "unreadable_reply", message)
-
-
-# A team's own page of a list that the backend keeps for its whole account
-
-
-async def _own_page(
-    owners: Owners, team: str, kind: str, query: str, fetch: Callable[[str], Awaitable[Json]]
-) -> Json:
-    """Read until the team's own entries fill a page. It shows no other id, even as a cursor."""
-    asked = dict(parse_qsl(query))
-    usual, most = _PAGE_SIZES.get(kind, _USUAL_PAGE_SIZES)
-    limit = _limit(asked.get("limit", str(usual)), most)
-    for name in _CURSORS:
-        if name in asked:
-            await owners.find_object(team, Named(kind, asked[name], name))
-    is_backwards = {name.removesuffix("_id") for name in asked.keys() & _CURSORS} == {"before"}
-    asked["limit"] = str(min(most, _LARGEST_PAGE))
-
-    found: dict[str, Json] = {}  # in the order of reading
-    has_more = False
-    for _ in range(_MOST_PAGES):
-        page = await fetch(urlencode(asked))
-        entries = [e for e in objects_in(page.get("data")) if isinstance(e.get("id"), str)]
-        entries = entries[::-1] if is_backwards else entries
-        ours = await owners.owned_ids(team, kind, [entry["id"] for entry in entries])
-        found |= {entry["id"]: entry for entry in entries if entry["id"] in ours}
-        if not entries:
-            has_more = False
-            break
-        cursor = ("before" if is_backwards else "after") + (
-            "_id" if _is_anthropics(entries) else ""
-        )
-        has_more = page.get("has_more") is True and asked.get(cursor) != entries[-1]["id"]
-        asked[cursor] = entries[-1]["id"]
-        if len(found) > limit or not has_more:
-            break
-    if has_more and not found:  # an empty page would pass for the end of the list
-        message = f"None of the backend's next {_MOST_PAGES} pages holds anything of your team's."
-        raise GatewayError(502, "list_too_long", message, headers=NO_RETRY)
-
-    data = list(found.values())[:limit]
-    data = data[::-1] if is_backwards else data
-    first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
-    has_more = has_more or len(found) > limit
-    return {
-        "object": "list",
-        "data": data,
-        "first_id": first,
-        "last_id": last,
-        "has_more": has_more,
-    }
-
-
-def _is_anthropics(entries: list[Json]) -> bool:
-    return "type" in entries[-1] and "object" not in entries[-1]
-
-
-def _limit(text: str, most: int) -> int:
-    if not (text.isdecimal() and len(text) < 10 and 1 <= int(text) <= most):
-        raise bad_field("limit", f"must be a whole number from 1 to {most}")
-    return int(text)

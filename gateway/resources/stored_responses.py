@@ -21,7 +21,7 @@ from gateway.store.buffered import BufferedStore
 from gateway.wire.jsoncodec import Json, decode, encode
 from gateway.wire.responses.request import ResponsesRequest, is_reference
 from gateway.wire.responses.writer import response_of
-from gateway.wire.translate.draft import untranslatable
+from gateway.wire.translate.fields import untranslatable
 from gateway.wire.translate.responses_to_chat import HOW_TO_STORE
 from gateway.wire.translate.table import is_redrafted
 
@@ -58,7 +58,7 @@ class StoredResponses:
             return
         if any(map(is_reference, request.items)):
             request.set_items(await self._with_referred_items(team, request.items))
-        if previous and response_of(previous) == previous:
+        if previous and await self._is_kept(team, previous, asked):
             find = partial(self._find, team, previous, "previous_response_id")
             answer = await find()
             earlier = await find(part="input")
@@ -67,7 +67,8 @@ class StoredResponses:
             request.restored_from = previous
             values = exchange.offload.values + _VALUES_PER_ITEM * len(earlier["input"])
             exchange.offload = Offload(exchange.request_size, values)
-        if request.body.get("store") is not False:
+        if request.body.get("store") is not False and not request.previous_response_id:
+            exchange.keeps_answer |= not asked.profile.stores_responses
             exchange.after(After.SHARE, partial(self._keep, request.items, options.retention))
 
     async def answer(self, responder: Responder, response_id: str, action: str) -> None:
@@ -82,6 +83,13 @@ class StoredResponses:
                 self._store.put(_kind(team), f"{response_id} {part}", _GONE, 60)
             found = {"id": response_id, "object": "response", "deleted": True}
         await responder.answer_json(200, encode(found))
+
+    async def _is_kept(self, team: str, previous: str, asked: Model) -> bool:
+        if response_of(previous) or asked.profile.stores_responses:
+            return response_of(previous) == previous
+        with contextlib.suppress(GatewayError):  # if not, the server may have a store after all
+            return bool(await self._find(team, previous, None))
+        return False
 
     async def _check_held_by_backend(
         self, team: str, previous: str, request: ResponsesRequest, asked: Model
@@ -112,7 +120,9 @@ class StoredResponses:
 
     def _keep(self, items: list[Json], retention_s: float, exchange: Exchange) -> None:
         attempt = exchange.attempt
-        if not (attempt and attempt.reply.writer and exchange.record.outcome == "ok"):
+        if not (attempt and attempt.reply.reassemble and exchange.record.outcome == "ok"):
+            return
+        if attempt.model.profile.stores_responses and not attempt.reply.writer:
             return
         response = attempt.reply.document()
         for part, value in (("response", encode(response)), ("input", encode({"input": items}))):

@@ -1,8 +1,6 @@
 """One client's call to the backend that keeps or makes a resource, and the reply to it."""
 
 import asyncio
-import json
-import re
 from collections.abc import Awaitable, Callable
 
 from gateway.core.responder import Responder
@@ -11,7 +9,7 @@ from gateway.http.pool import Upload
 from gateway.policy.addresses import Address
 from gateway.policy.compiled import Model
 from gateway.records.timeline import now
-from gateway.resources.forwarding import object_in, record_usage
+from gateway.resources.forwarding import TAIL, object_in, record_usage, usage_in
 from gateway.resources.routes import ResourceRoute
 from gateway.upstream.call import Call
 from gateway.upstream.dispatch import Dispatch
@@ -24,8 +22,6 @@ _ABOUT_THE_BODY = (
     *(b"accept-ranges", b"etag", b"last-modified"),
 )
 _UNDO_TIMEOUT_S = 10
-_TAIL = 4096  # a reply's usage is at its end, after the images or the text
-_USAGE = re.compile(r'"usage"\s*:\s*(?=\{)')
 
 
 class Transfer:
@@ -45,7 +41,7 @@ class Transfer:
         self._exchange = responder.exchange
         self._dispatch = dispatch
         self._route = route
-        self._path = path
+        self.path = path
         self._waiting_since: float | None = None
 
     def uploaded(self) -> None:
@@ -66,7 +62,7 @@ class Transfer:
             return await self._dispatch.open(
                 self.target,
                 route.method,
-                self._path,
+                self.path,
                 headers,
                 body,
                 query=query,
@@ -122,7 +118,7 @@ class Transfer:
         about = [(name, theirs[name]) for name in _ABOUT_THE_BODY if name in theirs]
         if screen:
             content = (await self.read(call))[0]
-            record_usage(self._exchange.record, _usage_in(content[-_TAIL:]))
+            record_usage(self._exchange.record, usage_in(content[-TAIL:]))
             await screen(content)
             await responder.start_body(call.status, about)
             await responder.write(content)
@@ -132,7 +128,7 @@ class Transfer:
             piece = await call.read()  # until then, a failure can still have its own status
             await responder.start_body(call.status, about)
             while piece:
-                tail = (tail + piece[-_TAIL:])[-_TAIL:]
+                tail = (tail + piece[-TAIL:])[-TAIL:]
                 if on_piece:
                     on_piece(piece)
                 await responder.write(piece)
@@ -144,7 +140,8 @@ class Transfer:
             self._exchange.timeline.stage("download", started)
         call.finish(has_answered=True)
         if self._route.runs_model:
-            record_usage(self._exchange.record, _usage_in(tail))
+            self._price()  # a form may have named its model after its file
+            record_usage(self._exchange.record, usage_in(tail))
         await responder.end_body(call.status)
 
     def _on_call(self, call: Call) -> None:
@@ -152,6 +149,12 @@ class Transfer:
         model = record.model
         self._exchange.set_call(call)
         record.model, record.attempts = model, record.attempts + 1
+        self._price()
+
+    def _price(self) -> None:
+        record, policy = self._exchange.record, self._exchange.policy
+        model = policy.served_by(self.target.backend, record.model) if record.model else None
+        record.price = model.price if model else None
 
     def _time_wait(self) -> None:
         call, timeline = self._exchange.call, self._exchange.timeline
@@ -160,13 +163,3 @@ class Transfer:
             if "connect" not in timeline.record.stages_ms:  # a list can take several calls
                 timeline.stage("connect", call.moments.started, call.moments.sent)
             timeline.stage("backend", self._waiting_since)
-
-
-def _usage_in(tail: bytes) -> object:
-    text = tail.decode(errors="replace")
-    for found in reversed(list(_USAGE.finditer(text))):
-        try:
-            return json.JSONDecoder().raw_decode(text, found.end())[0]
-        except (ValueError, RecursionError):
-            continue
-    return None

@@ -93,7 +93,7 @@ async def _error_response(request: Request, error: Exception) -> Response:
 def _routing_error(request: Request) -> GatewayError:
     path = request.scope["path"][:200]
     if _is_websocket_handshake(request):  # on a 426, Codex turns to HTTP without trying again
-        message = "The gateway speaks no WebSocket. Use HTTP, with `stream: true` for a stream."
+        message = "Only /v1/responses takes a WebSocket, and a proxy must pass on its Upgrade."
         upgrade = [(b"upgrade", b"HTTP/1.1"), (b"connection", b"upgrade")]
         return GatewayError(426, "websocket_unsupported", message, headers=upgrade)
     if allowed := _methods_for(request):
@@ -102,6 +102,9 @@ def _routing_error(request: Request) -> GatewayError:
     hint = ""
     if path.startswith("/v1/v1/"):
         hint = " This client adds /v1 itself, so leave it out of the base URL."
+    elif path.startswith("/api/"):
+        hint = " The gateway does not speak Ollama's own API. Use an OpenAI client, with a base URL"
+        hint += " that ends in /v1."
     return GatewayError(404, "route_not_found", f"There is no route {request.method} {path}.{hint}")
 
 

@@ -6,7 +6,7 @@ from typing import Final
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.core.client import Client
-from gateway.http.cycle import DEPLOYMENT
+from gateway.http.cycle import CYCLE, DEPLOYMENT
 from gateway.resources.routes import routes_at
 from gateway.wire.apis import DIALECTS
 
@@ -56,6 +56,9 @@ class ModelRoutes:
             if method == "POST" and path == "/gateway/prefetch":
                 await pipeline.handle_prefetch(Client(scope, receive, send))
                 return
+            if method == "GET" and path == "/v1/responses" and _can_become_a_socket(scope):
+                await scope["state"]["worker"].sockets.serve(scope, scope[CYCLE])
+                return
             stored = _STORED_RESPONSE.fullmatch(path)
             if stored and (method, stored[2]) in _STORED_RESPONSE_CALLS:
                 await pipeline.handle_stored_response(
@@ -66,6 +69,11 @@ class ModelRoutes:
                 await pipeline.handle_resource(Client(scope, receive, send), *found)
                 return
         await self._others(scope, receive, send)
+
+
+def _can_become_a_socket(scope: Scope) -> bool:
+    """Under another ASGI server, there is no connection to take over."""
+    return CYCLE in scope and dict(scope["headers"]).get(b"upgrade", b"").lower() == b"websocket"
 
 
 def methods_of_model_route(path: str) -> list[str]:

@@ -21,8 +21,9 @@ _UNREADABLE = "unreadable_reply"
 async def list_models(request: Request, worker: CurrentWorker, _: CurrentCaller) -> Json:
     """The policy's models or, where it lists none, the default backend's own."""
     policy = worker.policy.current
-    if policy.models or policy.default_backend is None:
-        entries = [_entry(name, request) for name in policy.models]
+    names = [name for name, model in policy.models.items() if not model.is_glob]
+    if names or policy.default_backend is None:
+        entries = [_entry(name, request) for name in names]
     else:
         entries = await _backend_models(policy.default_backend, request, worker)
     return {"object": "list", "data": entries, "has_more": False}
@@ -32,7 +33,7 @@ async def list_models(request: Request, worker: CurrentWorker, _: CurrentCaller)
 async def one_model(name: str, request: Request, worker: CurrentWorker, _: CurrentCaller) -> Json:
     """Any name that a request could use is found, whether or not the list shows it."""
     policy = worker.policy.current
-    if any(name in (model.name, model.backend_name) for model in policy.models.values()):
+    if policy.lists(name):
         return _entry(name, request)
     if (backend := policy.default_backend) and (
         entry := await _backend_model(name, backend, request, worker)

@@ -48,6 +48,7 @@ from gateway.runtime.worker_memory import WorkerMemory
 from gateway.server.shedding import Shedder
 from gateway.server.state import State, shared_state
 from gateway.settings import Settings
+from gateway.sockets.acceptor import Sockets
 from gateway.store.buffered import BufferedStore
 from gateway.store.texts import TEXT_STORES, keep_expiring
 from gateway.telemetry.conditions import Conditions, WhatIfSampler
@@ -88,10 +89,11 @@ class Worker:
     jobs: JobRunner
     metrics: Metrics
     shedder: Shedder
+    sockets: Sockets
     is_draining: bool = False
 
     def begin_draining(self) -> None:
-        self.is_draining = True
+        self.is_draining = self.sockets.is_draining = True
         self.jobs.claims_jobs = False
 
 
@@ -138,8 +140,9 @@ async def running(
         # Background loops.
         outbox = Outbox(policy, WebhookSender(upstream.services, state.store))
         jobs = JobRunner(settings, policy, pipeline.jobs, outbox, pipeline.handle)
-        recogniser = Recogniser(policy, upstream.services, offline=settings.offline)
+        recogniser = pipeline.recogniser
         watch = ServerWatch(policy, upstream.dispatch.fleet, upstream.services)
+        sockets = Sockets(pipeline, shedder)
         loops: list[BackgroundLoop] = [
             policy.follow_file,
             ledger.run,
@@ -149,6 +152,7 @@ async def running(
             watch.run,
             Notifier(policy, state.store, state.notices, outbox).run,
             jobs.run,
+            sockets.watch,
         ]
         await stack.enter_async_context(in_background(*loops))
 
@@ -156,7 +160,9 @@ async def running(
         await _wait_at_most(_TRIALS_WAIT_S, ledger.has_tried)
         folders = pipeline.retrieval.folders.match(policy.current)
         await _wait_at_most(_INDEXING_WAIT_S, *(folder.is_indexed for folder in folders))
-        yield Worker(settings, policy, state.store, pipeline, ledger, jobs, metrics, shedder)
+        yield Worker(
+            settings, policy, state.store, pipeline, ledger, jobs, metrics, shedder, sockets
+        )
 
 
 def _build_upstream(
@@ -205,6 +211,7 @@ def _build_pipeline(
         prefetched=prefetched,
         jobs=JobQueue(settings, state.jobs),
         dispatch=dispatch,
+        recogniser=Recogniser(policy, services, offline=settings.offline),
         owners=owners,
         stored_responses=StoredResponses(state.store, owners),
         resources=Resources(settings, dispatch, owners, moderation, state.limiter, bodies),

@@ -123,14 +123,16 @@ def _defining_settings(
     return [
         [lever.name for lever in tried],
         written.get("trial", {}).get("control"),
-        {section: _without_keep_warm(written.get(section)) for section in sections},
+        {section: _without_lifetime(written.get(section)) for section in sections},
         [models.get(name) for lever in tried for name in named.get(lever.name, ()) if name],
     ]
 
 
-def _without_keep_warm(section: Any) -> Any:
+def _without_lifetime(section: Any) -> Any:
     if isinstance(section, dict):
-        return {key: value for key, value in section.items() if key != "keep_warm"}
+        return {
+            key: value for key, value in section.items() if key not in ("keep_warm", "cache_for")
+        }
     return section
 
 

@@ -24,7 +24,15 @@ _EXTRA_KEYS = {
     "rerank": ("retrieval.source",),
 }
 # Keys within a lever's section that do not decide what a model is asked, or name where it runs.
-_IGNORED_KEYS = ("shadow", "allow_opt_out", "keep_warm", "timeout", "backend", "rerank")
+_IGNORED_KEYS = (
+    "shadow",
+    "allow_opt_out",
+    "keep_warm",
+    "cache_for",
+    "timeout",
+    "backend",
+    "rerank",
+)
 _MODEL_KEYS = ("simple", "model", "fallback")
 
 

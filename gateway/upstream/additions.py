@@ -1,12 +1,16 @@
 """What the gateway adds to a request for its own purposes: a stream, its usage, and a limit.
 
 None of these may make a request fail, so `retries.addition_to_drop` finds the one that a backend
-has refused, and the request is sent again without it.
+has refused, and the request is sent again without it. What a chat template has refused is fitted to
+it in the same way.
 """
 
 from typing import Final
 
-from gateway.plan import Plan
+from gateway.plan import SKIPPED, Plan
+from gateway.wire.chat_templates import fitted, is_fit
+from gateway.wire.conversation import Conversation
+from gateway.wire.features import tier_field
 from gateway.wire.jsoncodec import Json
 from gateway.wire.request import Generation
 
@@ -17,6 +21,7 @@ SECOND_LIMIT: Final = "max_tokens"  # sent beside `max_completion_tokens`
 DEFAULT_LIMIT: Final = "structured_limit"
 # The limit for this one prompt. Unlike the others, its refusal says nothing about the next request.
 LIMIT: Final = "limit"
+FAST_TIER: Final = "fast_tier"  # its refusal is not remembered either
 
 
 class Additions:
@@ -28,6 +33,8 @@ class Additions:
         self.sends_limit = True
         self.doubles_limit = plan.limit_is_doubled and SECOND_LIMIT not in refused
         self.refused: str | None = None  # the addition that this attempt saw refused
+        self.fits = [name for name in refused if is_fit(name)] if refused else []
+        self.is_fast = plan.has_fast_tier
         if STREAM in refused and not plan.request.wants_stream:
             self.streams = False
         # A cap is metered on the stream, so the stream stays even when the edits were taken back.
@@ -50,6 +57,13 @@ class Additions:
             body.pop(STREAM_OPTIONS, None)
             if plan.is_as_sent and STREAM_OPTIONS in request.body:
                 body[STREAM_OPTIONS] = request.body[STREAM_OPTIONS]
+        if plan.has_fast_tier and not self.is_fast:
+            body.pop(tier_field(request), None)
+        if self.fits and isinstance(request, Conversation):
+            for fit in self.fits:
+                before, body = body, fitted(request, body, fit)
+                if body != before:
+                    plan.decide("template", fit, f"'{model.name}' takes the request only so")
         if model.backend_name:  # without one, a stored prompt names its own model
             body["model"] = model.backend_name
         return body
@@ -58,9 +72,14 @@ class Additions:
         return self.plan.request.output_limit() if self.sends_limit else None
 
     def drop(self, addition: str) -> None:
-        if addition != LIMIT:
+        if addition not in (LIMIT, FAST_TIER):
             self.refused = addition
-        if addition == SECOND_LIMIT:
+        if is_fit(addition):
+            self.fits.append(addition)
+        elif addition == FAST_TIER:
+            self.is_fast = False
+            self.plan.decide("speed", SKIPPED, "the fast tier was full, or is not on offer")
+        elif addition == SECOND_LIMIT:
             self.doubles_limit = False
         elif addition == STREAM_OPTIONS:
             self._drop_stream_options()

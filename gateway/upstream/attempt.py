@@ -28,11 +28,16 @@ from gateway.upstream.additions import Additions
 from gateway.upstream.call import Call
 from gateway.upstream.candidate import PlannedCandidate
 from gateway.upstream.fleet import Fleet
+from gateway.upstream.headers import with_beta
 from gateway.upstream.queue import Ticket
 from gateway.upstream.retries import addition_to_drop, is_policy_timeout, may_resend
+from gateway.upstream.socket import BackendSocket
 from gateway.upstream.speed import Sample
+from gateway.wire.content import BYTES_PER_TOKEN
+from gateway.wire.features import tier_field
 from gateway.wire.jsoncodec import encode
 from gateway.wire.output_limit import tolerated
+from gateway.wire.paths import get_path
 from gateway.wire.sse import EventParser
 
 _TRAILER_WAIT_S: Final = 0.25
@@ -51,10 +56,13 @@ class Attempt(Call, Sink):
         *,
         buffered: bool,
         keep_answer: bool = False,
+        socket: BackendSocket | None = None,
     ) -> None:
         """A `buffered` reply goes out as one document, and not as a stream."""
         plan, settings = candidate.plan, fleet.settings
         levers = plan.levers
+        if plan.has_fast_tier and (beta := plan.model.profile.fast_tier_beta):
+            forwarded = with_beta(forwarded, beta)
         super().__init__(fleet, candidate, forwarded, levers.connect_timeout, ticket)
         self.candidate = candidate
         self.plan = plan
@@ -69,9 +77,11 @@ class Attempt(Call, Sink):
         self.whole_reply: bytes | None = None  # from a backend that did not stream
         self.failure: GatewayError | None = None  # raised once the tokens before it are relayed
         self.is_hedge = False
-        self.speed = fleet.speed(plan.model, candidate.effort)
+        self.speed = fleet.speed(plan.model, candidate.mode)
         # Gets the events before the first token, once the request can go nowhere else.
         self.relay_early: Callable[[bytes], Awaitable[None]] | None = None
+        takes_socket = socket is not None and plan.model.profile.websocket
+        self._socket = socket if takes_socket and plan.request.api == "responses" else None
         self._offload = offload
         self._buffered = buffered
         self._max_event_size: int = settings.max_event_size
@@ -117,9 +127,11 @@ class Attempt(Call, Sink):
         while True:
             reply.sent_limit = self.additions.output_limit()
             try:
-                await self.open(
-                    "POST", request.path, payload or self._encode(), only_once=only_once
-                )
+                socket, path = self._socket, request.path
+                if not (
+                    socket and await self.open_on(socket, path, self.additions.body(), only_once)
+                ):
+                    await self.open("POST", path, payload or self._encode(), only_once=only_once)
                 payload = None  # an open stream should not hold a second copy of its prompt
                 if not self.is_stream:
                     return await self._read_document()
@@ -332,6 +344,11 @@ class Attempt(Call, Sink):
             record.cached_tokens = None
         record.output_tokens, record.reasoning_tokens = usage.output, usage.reasoning
         record.cache_write_tokens = usage.written or None
+        record.tier = usage.tier
+        if usage.written:
+            self._record_long_writes(record)
+        if usage.output is None and self.moments.first_token and self.model.price:
+            self._record_unreported(record)
         record.backend_ms = reply.backend_ms
         record.finish_reason = str(reply.finish_reason)[:32] if reply.finish_reason else None
         if reply.error_code and record.outcome == "ok":
@@ -339,6 +356,23 @@ class Attempt(Call, Sink):
         limit = reply.sent_limit or self.plan.request.output_limit()  # also where there is no cap
         overran = limit is not None and (usage.output or 0) > tolerated(limit * reply.choices)
         record.limit_ignored = reply.ignored_limit or overran
+
+    def _record_long_writes(self, record: Record) -> None:
+        usage = self.reply.usage
+        if usage.written_for_long:
+            record.long_writes = ("1h", usage.written_for_long)
+        elif get_path(self.plan.request.body, "prompt_cache_options.ttl") == "12h":
+            record.long_writes = ("12h", usage.written or 0)
+
+    def _record_unreported(self, record: Record) -> None:
+        """A call that ends before its usage comes is billed all the same."""
+        reply, prompt, request = self.reply, self.candidate.prompt, self.plan.request
+        if reply.ended and not reply.was_cut_off:
+            return  # this backend reports no usage at all
+        tokens = reply.usage.input or (prompt.size // BYTES_PER_TOKEN if prompt else 0)
+        record.unreported_tokens = (tokens, reply.text_size // BYTES_PER_TOKEN)
+        if self.additions.is_fast:
+            record.tier = record.tier or request.body.get(tier_field(request))
 
     def time_first_token(self, timeline: Timeline) -> None:
         """Record the stages that are over by the first token, for a stream's headers."""

@@ -16,8 +16,9 @@ from gateway.upstream.headers import headers_for
 from gateway.upstream.health import OutlierState
 from gateway.upstream.queue import Ticket
 from gateway.upstream.retries import is_policy_timeout, is_transient, retry_after_s
+from gateway.upstream.socket import BackendSocket
 from gateway.wire.envelopes import backend_error
-from gateway.wire.jsoncodec import decode
+from gateway.wire.jsoncodec import Json, decode
 
 log = logging.getLogger(__name__)
 
@@ -84,6 +85,22 @@ class Call:
                 )
         except NetworkError as error:
             raise self._network_error(error) from None
+        await self._take(response, path)
+
+    async def open_on(self, socket: BackendSocket, path: str, body: Json, only_once: bool) -> bool:
+        """As `open`. Returns False if the request is to be sent over HTTP instead."""
+        headers = headers_for(self.model, self.replica, path, self._forwarded)
+        url, self.status = self.model.url(self.replica, path, ""), 0
+        try:
+            timeout_s = self._connect_timeout_s
+            response = await socket.send(url, headers, body, self.moments, timeout_s, only_once)
+        except NetworkError as error:
+            raise self._network_error(error) from None
+        if response:
+            await self._take(response, path)
+        return response is not None
+
+    async def _take(self, response: Response, path: str) -> None:
         self._response, self.status, self.moments.answered = response, response.status, now()
         self.is_stream = b"event-stream" in response.headers.get(b"content-type", b"").lower()
         self.headers = self.model.returned_headers.pick(response.headers)

@@ -48,6 +48,8 @@ class PlannedCandidate(Candidate):
         self.effort: str | None = None
         if isinstance(plan.request, Conversation):
             self.effort = effort_in_force(plan.request.body, plan.profile)
+        # What decides the model's speed, and its cache, beside the model itself.
+        self.mode = f"{self.effort} fast" if plan.has_fast_tier else self.effort
         self._cached_size = cached_size
         self._prompt: Fingerprint | None = None
         self._uncached_tokens: int | None = None

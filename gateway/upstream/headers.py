@@ -36,6 +36,11 @@ def passed_on(
     return forwarded
 
 
+def with_beta(forwarded: Mapping[str, str], beta: str) -> Mapping[str, str]:
+    theirs = forwarded.get("anthropic-beta")
+    return {**forwarded, "anthropic-beta": f"{theirs},{beta}" if theirs else beta}
+
+
 def headers_that_matter(client_headers: dict[bytes, bytes], policy: Policy) -> dict[str, str]:
     """All that the gateway reads or passes on, for a request that is carried out later."""
     unlisted = map(policy.unlisted_model, policy.backends.values())

@@ -2,7 +2,7 @@
 
 After a failure the gateway tries, in this order:
 
-1. the same replica, without an addition of its own that was refused (`addition_to_drop`);
+1. the same replica, without a refused addition or fitted to its template (`addition_to_drop`);
 2. the request as the client wrote it, without the levers' edits (`should_undo_edits`);
 3. the next replica, and then the next model (`should_fail_over`), within a `CallBudget`;
 4. under `schedule`, the same server once it has restarted (`should_await_restart`).
@@ -20,17 +20,21 @@ from typing import Final, Protocol
 from gateway.errors import GatewayError
 from gateway.upstream.additions import (
     DEFAULT_LIMIT,
+    FAST_TIER,
     LIMIT,
     SECOND_LIMIT,
     STREAM,
     STREAM_OPTIONS,
     Additions,
 )
+from gateway.wire.chat_templates import fit_for
+from gateway.wire.conversation import Conversation
 from gateway.wire.envelopes import is_about_content
 from gateway.wire.request import LIMIT_FIELDS, Request
 
 MAX_CALLS: Final = 8  # for one request
 RETRY_SHARE: Final = 0.2  # of a team's requests to a backend, as in Envoy's retry budget
+NO_SUCH_ROUTE: Final = (404, 405, 501)
 RESTART_WAIT_S: Final = 30.0
 RESTART_POLL_S: Final = 0.5
 
@@ -44,6 +48,8 @@ _NOT_THE_REPLICAS_FAULT: Final = (
 )
 _DEAD_REPLICA: Final = ("backend_unreachable", "backend_disconnected", "connect_timeout")
 _POLICY_TIMEOUTS: Final = ("first_token_timeout", "idle_timeout", "reply_timeout")
+_FAST_TIER_IS_OUT: Final = (403, 429, 529)
+_TEMPLATE_FAILED: Final = re.compile(r"jinja|chat.template|TemplateError", re.IGNORECASE)
 _LARGE_NUMBER: Final = re.compile(r"\d,?\d{3}")
 _MENTIONS_STREAM: Final = re.compile(r"\bstream(ing|ed)?\b", re.IGNORECASE)
 
@@ -91,6 +97,16 @@ def may_send_a_copy(request: Request) -> bool:
 
 def addition_to_drop(additions: Additions, error: GatewayError) -> str | None:
     """The addition that explains this error, if there is one."""
+    request = additions.plan.request
+    if additions.is_fast and error.is_backends_status and error.status in _FAST_TIER_IS_OUT:
+        return FAST_TIER
+    # A provider that refuses a request as the client wrote it has no template to blame.
+    is_as_written = request.body == additions.plan.origin.request.body
+    may_fit = not (additions.plan.model.profile.strict_fields and is_as_written)
+    if may_fit and isinstance(request, Conversation) and error.status in (400, 422, 500):
+        fit = fit_for(request, additions.body(), error)
+        if fit and fit not in additions.fits:
+            return fit
     if not is_refusal(error):
         return None
     if additions.doubles_limit and SECOND_LIMIT in _text_of(error):
@@ -129,8 +145,10 @@ def _is_default_limit_too_high(additions: Additions, refusal: GatewayError) -> b
 def _blames_limit(additions: Additions, refusal: GatewayError) -> bool:
     """Some models refuse the field, and vLLM refuses a limit that would pass the context's end."""
     plan = additions.plan
+    # Messages requires a limit, so its clients send one that suits Claude and not this model.
+    is_translated = plan.request.api == "chat" and plan.origin.request.api == "messages"
     # A background response runs on after a hang-up, so no meter could replace its limit.
-    if not plan.limit_is_ours or plan.request.body.get("background"):
+    if not (plan.limit_is_ours or is_translated) or plan.request.body.get("background"):
         return False
     limit = plan.request.output_limit()
     names_number = "token" in refusal.message and re.search(rf"\b{limit}\b", refusal.message)
@@ -153,6 +171,8 @@ def is_refusal(error: GatewayError) -> bool:
     """Whether the backend rejected the request's form, for which an edit may be to blame."""
     # This one accepted the form, and then failed the response because of the client's content.
     is_content_verdict = not error.is_backends_status and is_about_content(error)
+    if error.status == 500:  # as llama.cpp reports what a chat template refuses
+        return error.is_backends_status and _TEMPLATE_FAILED.search(error.message) is not None
     return error.status in (400, 422) and not is_content_verdict
 
 
@@ -183,6 +203,10 @@ def should_await_restart(error: GatewayError, *, was_accepted: bool, is_again: b
         return was_accepted and is_server_gone(error)
     is_loading = error.status == 503 and error.is_backends_status
     return is_loading or error.code == "backend_unreachable"
+
+
+def may_lack_route(error: GatewayError) -> bool:
+    return error.is_backends_status and error.status in NO_SUCH_ROUTE
 
 
 def is_server_gone(error: GatewayError) -> bool:

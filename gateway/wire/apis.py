@@ -47,6 +47,7 @@ DIALECTS: dict[str, type[Request]] = {
 GENERATIONS: dict[str, type[Generation]] = {
     dialect.api: dialect for dialect in DIALECTS.values() if issubclass(dialect, Generation)
 }
+TOKEN_COUNTS = (CountTokensRequest, InputTokensRequest)
 CONVERSATIONS = {api: d for api, d in GENERATIONS.items() if issubclass(d, Conversation)}
 
 

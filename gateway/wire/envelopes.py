@@ -36,6 +36,15 @@ _CALLERS_MISTAKE = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _ABOUT_CONTENT = re.compile(r"image|policy|content_filter|data_residency|^invalid_prompt$")
+TOO_LONG = "context_length_exceeded"
+_ANTHROPICS_TOO_LONG = "prompt is too long"
+# As OpenAI, Anthropic, vLLM, SGLang, llama.cpp and Gemini say it.
+_SAYS_TOO_LONG = re.compile(
+    rf"{TOO_LONG}|{_ANTHROPICS_TOO_LONG}|exceed_context_size|maximum (?:context|model) length"
+    r"|(?:exceeds?|longer than).{0,40}context (?:window|length|size|limit)"
+    r"|input token count.{0,40}exceeds",
+    re.IGNORECASE,
+)
 _IDENTIFIER = re.compile(r"[A-Za-z][\w.-]{0,63}", re.ASCII)
 
 
@@ -95,6 +104,28 @@ def backend_error(payload: Any, status: int | None = None) -> GatewayError:
 def is_about_content(error: GatewayError) -> bool:
     """Whether the backend refused the prompt's text or images, and not the request's form."""
     return _ABOUT_CONTENT.search(error.code) is not None
+
+
+def is_too_long(error: GatewayError) -> bool:
+    said = f"{error.code} {error.message[:2000]}"
+    return error.status in (400, 413, 422, 500) and _SAYS_TOO_LONG.search(said) is not None
+
+
+def as_too_long(error: GatewayError, *, for_anthropics_client: bool) -> GatewayError:
+    """The error in the words by which an agent knows to compact its history.
+
+    Codex and OpenAI's SDKs go by the code. Claude Code reads the message, and its two counts.
+    """
+    message = error.message
+    if for_anthropics_client and _ANTHROPICS_TOO_LONG not in message.lower():
+        counts = sorted(map(int, re.findall(r"\b\d{3,9}\b", message.replace(",", ""))[:2]))
+        figures = f": {counts[1]} tokens > {counts[0]} maximum" if len(counts) == 2 else ""
+        message = f"{_ANTHROPICS_TOO_LONG}{figures}. {message}"
+    elif for_anthropics_client or error.original.get("code", error.code) == TOO_LONG:
+        return error
+    reworded = BackendError(400, TOO_LONG, message, param=error.param, headers=error.headers)
+    reworded.request_id = error.request_id if isinstance(error, BackendError) else None
+    return reworded
 
 
 def failed_answer(reason: str, message: str) -> GatewayError:

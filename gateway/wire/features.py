@@ -102,6 +102,11 @@ _PIECES: Final = 256
 _PIECE_LENGTH: Final = 250
 
 
+def tier_field(request: Request) -> str:
+    """Where the request's API takes the name of a fast tier."""
+    return "speed" if request.api == "messages" else "service_tier"
+
+
 # JSON output and tools
 
 

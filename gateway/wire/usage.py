@@ -1,5 +1,6 @@
 """Token counts, and how each API's `usage` object is read and written."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -7,6 +8,9 @@ from gateway.wire.jsoncodec import Json
 from gateway.wire.paths import get_path, with_path
 
 _USUAL_CACHED_FIELD: Final = "usage.prompt_tokens_details.cached_tokens"
+
+_TIER: Final = re.compile(r"[a-z_]{1,24}")
+_STANDARD_TIERS: Final = ("default", "standard", "auto", "")
 
 
 @dataclass(slots=True)
@@ -18,6 +22,8 @@ class Usage:
     output: int | None = None  # reasoning included
     reasoning: int | None = None
     written: int | None = None  # the part of the input that was written to the cache
+    written_for_long: int | None = None  # the part of that which Anthropic keeps for an hour
+    tier: str | None = None  # that served it, in the provider's own word, unless the standard one
 
 
 def count_at(document: Any, path: str) -> int | None:
@@ -26,6 +32,11 @@ def count_at(document: Any, path: str) -> int | None:
 
 def _count(value: object) -> int | None:
     return value if type(value) is int and 0 <= value < 2**40 else None
+
+
+def _tier(named: object) -> str | None:
+    is_other = type(named) is str and named not in _STANDARD_TIERS
+    return str(named) if is_other and _TIER.fullmatch(str(named)) else None
 
 
 # Reading
@@ -42,6 +53,7 @@ def chat_usage(chunk: Json, cached_tokens_field: str) -> Usage:
         usage.written = count_at(details, "cache_write_tokens")
     if details := given.get("completion_tokens_details"):
         usage.reasoning = count_at(details, "reasoning_tokens")
+    usage.tier = _tier(chunk.get("service_tier"))
     return usage
 
 
@@ -59,13 +71,14 @@ def with_reasoning_counted(usage: Any) -> Any:
     return with_path(usage | counts, "completion_tokens_details.reasoning_tokens", missing)
 
 
-def responses_usage(usage: Any) -> Usage:
+def responses_usage(usage: Any, tier: object = None) -> Usage:
     return Usage(
         input=count_at(usage, "input_tokens"),
         cached=count_at(usage, "input_tokens_details.cached_tokens"),
         output=count_at(usage, "output_tokens"),
         reasoning=count_at(usage, "output_tokens_details.reasoning_tokens"),
         written=count_at(usage, "input_tokens_details.cache_write_tokens"),
+        tier=_tier(tier),
     )
 
 
@@ -80,6 +93,8 @@ def messages_usage(usage: Any) -> Usage:
         output=count_at(usage, "output_tokens"),
         reasoning=count_at(usage, "output_tokens_details.thinking_tokens"),
         written=written,
+        written_for_long=count_at(usage, "cache_creation.ephemeral_1h_input_tokens"),
+        tier=_tier(get_path(usage, "speed")),
     )
 
 

@@ -8,8 +8,9 @@ while a call's arguments are unfinished waits, and everything else goes out at o
 import secrets
 from abc import abstractmethod
 from collections import deque
-from dataclasses import dataclass, field, replace
-from typing import Final, Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Final, Literal
 
 from gateway.wire.chat.assembly import ChatAssembly
 from gateway.wire.content import input_text, words_in
@@ -19,7 +20,8 @@ from gateway.wire.output_limit import is_whole_json
 from gateway.wire.paths import get_path
 from gateway.wire.reply import ChunkWriter
 from gateway.wire.signatures import KEPT_FIELDS
-from gateway.wire.usage import Usage, count_at
+from gateway.wire.stops import Stops
+from gateway.wire.usage import Usage
 
 Kind = Literal["text", "refusal", "reasoning", "call"]
 Ending = Literal["stop", "length", "content_filter"]
@@ -42,6 +44,7 @@ class Block:
     index: int = -1  # its place in the answer, once it has opened
     call_id: str = ""
     name: str = ""
+    citations: list[Json] = field(default_factory=list)  # links, as Responses has them
     state: Json = field(default_factory=dict)  # what goes into the seal of a reasoning block
     is_sealed: bool = False
     parsed_at: int = 0  # how many pieces a call had when it was last found unfinished
@@ -58,15 +61,18 @@ class BlockWriter(ChunkWriter):
     For a client that does not stream, no events are written.
     """
 
-    def __init__(self, model: str | None, *, streams: bool) -> None:
+    def __init__(self, model: str | None, *, streams: bool, stops: Sequence[str] = ()) -> None:
+        """`stops` are the stop sequences that the backend was not sent."""
         super().__init__()
+        self.is_silent = False  # the client only wanted its prompt cached
+        self._stops = Stops(stops) if stops else None
         self.model = model or ""
         self.blocks: list[Block] = []
         self.ending: Ending | None = None
         self.usage = Usage()
         self.matched_stop: str | None = None
         self._streams = streams
-        self._cache_writes: int | None = None
+        self._is_in_text = False  # the latest delta held text
         self._opened = 0
         self._current: Block | None = None  # the one that is open
         self._latest: Block | None = None  # the one that grew last
@@ -78,10 +84,8 @@ class BlockWriter(ChunkWriter):
     def add(self, chunk: Json) -> None:
         if not self._opened and type(model := chunk.get("model")) is str:
             self.model = model or self.model
-        if usage := chunk.get("usage"):
-            self._cache_writes = count_at(usage, "prompt_tokens_details.cache_write_tokens")
         for choice in chunk.get("choices") or ():
-            if choice.get("index"):
+            if choice.get("index") or self._has_stopped():
                 continue
             if delta := choice.get("delta"):
                 if len(delta) == 1 and type(text := delta.get("content")) is str:
@@ -94,19 +98,27 @@ class BlockWriter(ChunkWriter):
 
     def add_texts(self, texts: list[str]) -> None:
         block = self._latest
-        assert block
         for text in texts:
-            if block.kind == "call":
+            if self._has_stopped():
+                return
+            if self._stops and self._is_in_text:
+                self._write("text", text)
+            elif block is None:
+                raise ValueError("text for no block")
+            elif block.kind == "call":
                 self._add_arguments(block, text)
             else:
                 self._grow(block, text)
 
     def end(self, finish_reason: str | None, usage: Usage) -> bytes:
+        self._release_held()
         ending = _ENDINGS.get(finish_reason and finish_reason.lower())
+        if self._has_stopped():
+            ending, self.matched_stop = "stop", self._stops.matched if self._stops else None
         if ending is None:
             message = f"The model's answer ended with '{finish_reason!s:.40}'. Discard it."
             raise failed_answer(str(finish_reason)[:40], message)
-        self.usage = replace(usage, written=self._cache_writes)
+        self.usage = usage
         if ending != "stop":
             for block in self.blocks:
                 is_call, is_last = block.kind == "call", block is self.blocks[-1]
@@ -140,7 +152,15 @@ class BlockWriter(ChunkWriter):
         elif block in self._waiting:
             self._waiting.remove(block)
 
+    def _has_stopped(self) -> bool:
+        return self.is_silent or (self._stops is not None and self._stops.matched is not None)
+
+    def _release_held(self) -> None:
+        if self._stops and (held := self._stops.take_held()):
+            self._add_text("text", held)
+
     def _read_delta(self, delta: Json) -> None:
+        self._is_in_text = False
         for name in self.reasoning_fields:
             if (thought := delta.get(name)) and type(thought) is str:
                 self._think(thought, name)
@@ -164,8 +184,20 @@ class BlockWriter(ChunkWriter):
                     self._write("text", words_in(part))
         if refusal := delta.get("refusal"):
             self._write("refusal", words_in(refusal))
+        if self._has_stopped():
+            return
+        for annotation in delta.get("annotations") or ():
+            self._cite(get_path(annotation, "url_citation"))
         for fragment in delta.get("tool_calls") or ():
+            self._release_held()
             self._read_call(fragment)
+
+    def _cite(self, link: Any) -> None:
+        text = next((block for block in reversed(self.blocks) if block.kind == "text"), None)
+        if text and get_path(link, "url"):
+            cited = {"url": link["url"], "title": link.get("title") or ""}
+            places = {name: link.get(name) or 0 for name in ("start_index", "end_index")}
+            text.citations.append({"type": "url_citation", **cited, **places})
 
     def _think(self, thought: str, field_name: str | None) -> None:
         self._write("reasoning", thought)
@@ -173,6 +205,11 @@ class BlockWriter(ChunkWriter):
             self.blocks[-1].state["field"] = field_name
 
     def _write(self, kind: Kind, text: str) -> None:
+        if self._stops and text and kind == "text":
+            text, self._is_in_text = self._stops.before_stop(text), True
+        self._add_text(kind, text)
+
+    def _add_text(self, kind: Kind, text: str) -> None:
         if not text:
             return
         block = self.blocks[-1] if self.blocks else None

@@ -163,3 +163,19 @@ def test_a_live_check_says_what_each_model_does(run, backend):
     assert "answers, and lists 1 model" in said
     assert "model big: answers, does NOT stream, IGNORES the limit, caches" in said
     assert re.search("model small: FAILS: .*no such model", said)
+
+
+def test_init_and_a_live_check_find_the_apis_that_a_server_lacks(run, backend):
+    backend.routes["/responses"] = backend.routes["/messages"] = Reply(b"No", status=404)
+    backend.will_answer({"error": {"message": "No messages."}}, status=400)
+    assert "lacks responses and messages" in run("init", "--upstream", backend.url)[1]
+    assert "messages" not in parse(POLICY.read_text()).model("served").profile.apis
+    POLICY.write_text(policy_text(backend.url))
+    backend.will_answer({"error": {"message": "No messages."}}, status=400)
+    assert "responses and messages" in run("check", POLICY, "--live")[1]
+
+
+def test_windows_takes_one_worker(run, backend, monkeypatch):
+    monkeypatch.setattr("gateway.cli.serve.sys", type("sys", (), {"platform": "win32"}))
+    status, said = run("serve", "--upstream", backend.url, "--workers", 2)
+    assert (status, "Windows takes one worker" in said) == (1, True)

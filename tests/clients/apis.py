@@ -95,6 +95,7 @@ class Responses:
     }
 
     def __init__(self):
+        self.remembers = False  # as on a socket, where nothing has to be stored
         self._stored_items = {}
         self._stored_histories = {}
 
@@ -142,7 +143,7 @@ class Responses:
         fields = {"model": prompt.model, "store": is_stored, "output": output, "usage": self.USAGE}
         fields |= {"parallel_tool_calls": True, "tool_choice": "auto", "tools": []}
         reply = events.response_object("", f"resp_{uuid4().hex}", **fields)
-        if is_stored:
+        if is_stored or self.remembers:
             self._stored_items |= {item["id"]: item for item in output}
             self._stored_histories[reply["id"]] = self._history(body) + output
 

@@ -1,4 +1,4 @@
-"""A scripted provider that leads a client through three rounds of tool calls, and is strict.
+"""A scripted provider that leads a client through rounds of tool calls, and is strict.
 
 It works out the round from the request alone, so hedged and shadow calls are held to the same
 checks. Each fault is noted as well as refused, since a retry can hide a refusal from the client.
@@ -41,6 +41,8 @@ class Provider:
         self.wants_reasoning = wants_reasoning
         self.tool, self.question, self.own_fields = tool, question, own_fields
         self._backend = backend
+        self.rounds = ROUNDS
+        self.objection = lambda api, body: None  # why this kind of backend refuses a request
         self.announcement = None  # what the model says before its calls
         self.prompts = []
         self.faults = []
@@ -59,6 +61,11 @@ class Provider:
 
     def _answer(self, api, request):
         body = request.json
+        if not body:  # the gateway asks whether the route exists
+            return Reply({"error": {"message": "The request is empty."}}, status=400)
+        if request.method == "WS":
+            body = {name: value for name, value in body.items() if name != "type"}
+            body["stream"], api.remembers = True, True
         try:
             prompt = self._read(api, body)
             finished = self._rounds_finished(prompt)
@@ -67,8 +74,8 @@ class Provider:
             error = {"type": "invalid_request_error", "message": str(refusal)}
             return Reply({"type": "error", "error": error}, status=400)
         self.prompts.append(prompt)
-        if finished < len(ROUNDS):
-            calls = list(map(self._call, ROUNDS[finished]))
+        if finished < len(self.rounds):
+            calls = list(map(self._call, self.rounds[finished]))
             reply, stream = api.write(body, prompt, calls, self.announcement)
         else:
             reply, stream = api.write(body, prompt, [], answer_of(prompt.model))
@@ -78,6 +85,8 @@ class Provider:
         return Call(f"call_{city}", self.tool, INPUTS[self.tool](city))
 
     def _read(self, api, body):
+        if objection := self.objection(api.name, body):
+            raise Refusal(objection)
         if error := type_error(api.name, body, self.own_fields):
             raise Refusal(f"not of the SDK's types: {error}")
         try:
@@ -93,8 +102,8 @@ class Provider:
     def _rounds_finished(self, prompt):
         """How many there are, if each came back whole."""
         cities, rounds = [], 0
-        while len(cities) < len(prompt.calls) and rounds < len(ROUNDS):
-            cities += ROUNDS[rounds]
+        while len(cities) < len(prompt.calls) and rounds < len(self.rounds):
+            cities += self.rounds[rounds]
             rounds += 1
         calls = list(map(self._call, cities))
         if list(map(_canonical, prompt.calls)) != list(map(_canonical, calls)):

@@ -34,9 +34,9 @@ def code_of(answer):
     return answer.status_code, answer.json()["error"]["code"]
 
 
-def test_a_websocket_handshake_gets_426_and_http_goes_on(serve):
+def test_a_websocket_handshake_on_another_route_gets_426_and_http_goes_on(serve):
     handshake = (
-        b"GET /v1/responses HTTP/1.1\r\nHost: x\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n"
+        b"GET /v1/realtime HTTP/1.1\r\nHost: x\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n"
         b"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n"
     )
     with serve().connect() as connection:

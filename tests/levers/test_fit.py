@@ -130,7 +130,7 @@ def test_a_limit_of_chat_does_not_bar_a_fallback_on_responses(serve, backend):
     response = gateway.post(RESPONSES, tools=[FUNCTION])
     assert (levers(response)["fallback"], backend.last["model"]) == ("small", "gpt-6.2-sol")
     for name in ("6.2-sol", "6.1-terra"):
-        assert not fallback(gpts(name), CHAT, tools=[tool("f")])
+        assert fallback(gpts(name), CHAT, tools=[tool("f")]).request.api == "responses"
 
 
 @pytest.mark.parametrize(

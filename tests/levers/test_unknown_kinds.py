@@ -22,7 +22,7 @@ from tests.support.policies import Planning
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 RULES, CASES = 12, 45
 BACKENDS = [
-    (CHAT, "openai", "gpt-5.6-sol", "gpt-5.6-luna"),
+    (CHAT, "openai", "gpt-5.2", "gpt-5-mini"),
     (CHAT, "vllm", "gpt-oss-120b", "qwen"),
     (RESPONSES, "openai", "gpt-6-sol", "gpt-4.1-mini"),
     (MESSAGES, "anthropic", "claude-opus-4-8", "claude-haiku-4-5"),
@@ -41,6 +41,9 @@ SETTINGS = {
     "rerank": ["retrieval: {source: search, timeout: 20s, rerank: {backend: main, model: r}}"],
     "budget": ["budget: {ttft: 1ms}"],
     "prefix": ["prefix: {markers: true}"],
+    "cache-for": ["prefix: {cache_for: 2h}"],
+    "speed": ["speed: fast"],
+    "verbosity": ["verbosity: low"],
     "parallel-tools": ["parallel_tools: true"],
     "summary": ["reasoning_summary: true"],
     "moderation": ["moderation: {backend: main, timeout: 20s}"],
@@ -218,7 +221,7 @@ def test_the_unknown_reaches_the_backend_as_it_was(serve, backend, path, kind, b
     for number in range(CASES):
         case, team = Case(path, rng), rng.choice(list(teams))
         response = gateway.post(path, key=f"key-{team}", **case.body)
-        if response.status_code == 400:  # by a named policy, since what is unknown counts too
+        if levers(response).get("trim") == "refused":  # since what is unknown counts too
             assert "trim.max_input_tokens" in response.text
             continue
         assert response.status_code == 200, (number, response.text)
@@ -229,6 +232,7 @@ def test_the_unknown_reaches_the_backend_as_it_was(serve, backend, path, kind, b
             assert "route" not in tags, number
         acted |= {tag for tag, value in tags.items() if value != "skipped"}
     never_acts = {"parallel_tools"} if path == MESSAGES else {"summary"} if path == CHAT else set()
+    never_acts |= {"speed", "verbosity", "cache_for"} if path != CHAT or kind != "openai" else set()
     assert {row.tag for row in EDITS.values()} - never_acts <= acted
 
 

@@ -6,7 +6,8 @@ from tests.support.policies import parse, policy_text
 
 EVERYTHING = """
     max_tokens: 50, max_effort: low, brevity: true, route: {simple: small},
-    trim: {max_input_tokens: 900, select: true}, prefix: {move_volatile: true, keep_warm: true},
+    trim: {max_input_tokens: 900, select: true}, speed: fast, verbosity: low,
+    prefix: {move_volatile: true, keep_warm: true, cache_for: 1h},
     retrieval: {source: search, rerank: {backend: main}}, budget: {ttft: 1s}, cache: true,
     parallel_tools: true, reasoning_summary: true, moderation: {backend: main}, stream: require,
     hedge: true, fallback: [small]
@@ -23,5 +24,6 @@ def test_a_row_switches_off_its_own_lever_and_what_lies_within_it(name):
     levers = parse(policy_text(levers=EVERYTHING)).rules[0].levers
     assert all(row.is_on(levers) for row in CATALOG.values())
     without = switched_off(levers, [CATALOG[name]])
-    within = {"prefix": {"moved-lines", "keep-warm"}, "retrieval": {"rerank"}}.get(name, set())
+    within = {"prefix": {"moved-lines", "keep-warm", "cache-for"}, "retrieval": {"rerank"}}
+    within = within.get(name, set())
     assert {other for other, row in CATALOG.items() if not row.is_on(without)} == {name, *within}

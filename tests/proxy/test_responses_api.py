@@ -128,7 +128,7 @@ def test_a_failed_response_gets_a_real_status(serve, backend):
 
 @pytest.mark.parametrize(
     ("kind", "path"),
-    [("anthropic", f"{PATH}/input_tokens"), ("gemini", "/v1/completions")],
+    [("anthropic", f"{PATH}/compact"), ("gemini", "/v1/completions")],
 )
 def test_a_backend_without_the_api_is_named(serve, backend, kind, path):
     response = serve(kind=kind).post(path, model="big")

@@ -254,8 +254,6 @@ def test_failures_keep_their_meaning(gateway, backend):
     stop = {"index": 0, "delta": {"content": "1"}, "finish_reason": "stop", "stop_reason": "END"}
     backend.will_stream(events.chunk([stop]))
     assert gateway.post(MESSAGES, stop_sequences=["END"]).json()["stop_sequence"] == "END"
-    counted = gateway.post(f"{MESSAGES}/count_tokens", model="big", messages=[user("Hi")])
-    assert (counted.status_code, counted.json()["error"]["code"]) == (400, "unsupported_api")
 
 
 @pytest.mark.parametrize("path", [RESPONSES, MESSAGES])

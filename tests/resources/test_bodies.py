@@ -235,3 +235,34 @@ def test_an_outline_names_the_same_ids_however_it_is_cut(texts, step, ascii_only
     for at in range(0, len(data), step):
         read.feed(data[at : at + step])
     assert list(named_ids(read.document())) == list(named_ids(body))
+
+
+def test_a_batch_line_gets_the_backends_name_for_its_model(passing, storage):
+    lines = [{"custom_id": n, "url": "/v1/embeddings", "body": {"model": n}} for n in ("big", "x")]
+    content = "".join(f"{json.dumps(line)}\n" for line in lines).encode()
+    made = passing().openai().files.create(file=("in.jsonl", content), purpose="batch")
+    sent = map(json.loads, storage.contents[made.id].splitlines())
+    assert [line["body"]["model"] for line in sent] == ["big-upstream", "x"]
+
+
+def test_anthropics_files_are_listed_page_by_page(passing, storage):
+    client = passing(kind="anthropic").anthropic()
+    ids = [client.files.upload(file=("a.txt", b"text")).id for _ in range(25)]
+
+    def by_tokens(request):
+        if request.method == "POST":
+            return Reply({})
+        start = int(request.path.partition("page=at")[2].partition("&")[0] or 0)
+        data = [{"id": id, "type": "file", "created_at": "2026"} for id in ids[start : start + 10]]
+        return Reply({"data": data, "next_page": f"at{start + 10}" if start < 20 else None})
+
+    storage.routes["/files"] = by_tokens
+    assert [file.id for file in client.files.list(limit=10)] == ids
+
+
+def test_a_transcription_keeps_its_azure_deployments_path(passing, backend):
+    gateway = passing(kind="azure", url=f"{backend.url}/openai")
+    backend.routes = {"": Reply({"text": "Hi"})}
+    path = "/openai/deployments/whisper/audio/transcriptions?api-version=2025-04-01"
+    assert gateway.http.post(path, content=form(("file", b"sound")), headers=FORM).is_success
+    assert backend.model_calls[-1].path.endswith(path)

@@ -85,7 +85,7 @@ def test_each_call_counts_against_the_teams_limits(passing, storage):
 
 def test_a_backend_without_responses_is_said_to_lack_them(serve, backend):
     gateway = serve(kind="anthropic")
-    for path in (COMPACT, "/v1/responses/input_tokens", "/v1/conversations"):
+    for path in (COMPACT, "/v1/conversations"):
         error = gateway.post(path, model="big", input="Hi").json()["error"]
         assert error["code"] == "unsupported_api"
     assert backend.received == []

@@ -10,6 +10,10 @@ from collections import deque
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from websockets.frames import Opcode
+from websockets.protocol import SERVER, Protocol
+from websockets.utils import accept_key
+
 from tests.support import events
 
 RESET = object()  # drop the connection with a TCP reset
@@ -85,6 +89,7 @@ class Backend:
     def __init__(self, tls=None):
         self.received = []
         self.connections = 0
+        self.takes_sockets = False  # then each message is received with the method "WS"
         self.script = deque()  # replies for the next model calls, before the usual ones resume
         self.routes = {}  # the end of a path, to a Reply or to a function that makes one
         self._stopping = threading.Event()
@@ -149,6 +154,8 @@ class _Handler(BaseHTTPRequestHandler):
         backend = self.server.backend
         raw = self._read_body()
         headers = {name.lower(): value for name, value in self.headers.items()}
+        if "sec-websocket-key" in headers:
+            return self._serve_socket(headers)
         request = Received(self.command, self.path, headers, raw, self.client_address[1])
         backend.received.append(request)
         reply = backend.reply_to(request)
@@ -157,8 +164,43 @@ class _Handler(BaseHTTPRequestHandler):
         except OSError:
             request.hung_up.set()
             self.close_connection = True
+        return None
 
     do_GET = do_DELETE = do_POST
+
+    def _serve_socket(self, headers):
+        backend, protocol = self.server.backend, Protocol(SERVER, max_size=None)
+        if not backend.takes_sockets:
+            return self._send(Reply({"error": {"message": "No sockets."}}, status=404), None)
+        self.send_response(101)
+        self.send_header("upgrade", "websocket")
+        self.send_header("connection", "upgrade")
+        self.send_header("sec-websocket-accept", accept_key(headers["sec-websocket-key"]))
+        self.end_headers()
+        self.close_connection = True
+        while data := self.connection.recv(65536):
+            protocol.receive_data(data)
+            for frame in (f for f in protocol.events_received() if f.opcode is Opcode.TEXT):
+                raw, port = bytes(frame.data), self.client_address[1]
+                backend.received.append(request := Received("WS", self.path, headers, raw, port))
+                try:
+                    self._send_events(backend.reply_to(request), protocol)
+                except OSError:
+                    return request.hung_up.set()
+        return None
+
+    def _send_events(self, reply, protocol):
+        if reply is RESET or reply is HANG_UP:
+            raise ConnectionError
+        refusal = {"type": "error", "status": reply.status, **(reply.body or {})}
+        for part in reply.stream or [events.data(refusal)]:
+            if isinstance(part, bytes):
+                protocol.send_text(part.partition(b"data: ")[2].strip())
+                self.wfile.write(b"".join(protocol.data_to_send()))
+            elif part is RESET or part is HANG_UP:
+                raise ConnectionError
+            else:
+                self._wait(part)
 
     def _read_body(self):
         """A body in chunks that is cut short counts as empty."""

@@ -3,6 +3,7 @@
 from typing import Final
 
 from gateway.levers.prefix.layout import MovedText, SplitPrompt
+from gateway.levers.prefix.lifetime import ask_for_longer_cache
 from gateway.levers.prefix.lifting import LEAST_GAIN, cache_traits
 from gateway.levers.prefix.markers import name_cache, place_markers, prefix_reaches
 from gateway.levers.prefix.splitter import ConversationKeys, Splitter, hold
@@ -77,6 +78,8 @@ class PrefixLever:
             tag = "moved"
             _insert_moved(plan, split, roles, place, marked=markers > 0)
             done += _reasons(split, place)
+        if options.cache_for:
+            ask_for_longer_cache(plan, options.cache_for)
         if options.cache_key and (field := name_cache(plan)):
             done.append(f"{field} names the team")
         plan.decide("prefix", tag, "; ".join(done) or "nothing needed to change")

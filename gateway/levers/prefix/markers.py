@@ -50,7 +50,7 @@ def place_markers(plan: Plan[Conversation], history_end: int | None) -> int:
     texts, minimum = request.system_texts(), profile.cache_min_tokens
     is_head_cacheable = prefix_reaches(request, texts, [], minimum)
     if is_head_cacheable:
-        placed += _mark_system(request, {field: marker})
+        placed += mark_system(request, {field: marker})
     if room > placed and history_end is not None:
         history = request.items[opening : history_end + 1]
         if history and (is_head_cacheable or prefix_reaches(request, texts, history, minimum)):
@@ -138,7 +138,7 @@ def _collect_markers(value: Any, field: str, found: list[Any]) -> None:
                 _collect_markers(inner, field, found)
 
 
-def _mark_system(request: Conversation, marker: Json) -> bool:
+def mark_system(request: Conversation, marker: Json) -> bool:
     if opening := request.opening_length():
         return _mark_item(request, opening - 1, marker)
     if request.api != "messages":  # `instructions` is a bare string, with nowhere to put one

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gateway.errors import GatewayError
+from gateway.levers.prefix.markers import mark_system
 from gateway.plan import Plan
 from gateway.policy.compiled import Model, Policy
 from gateway.policy.levers import KeepWarm, Levers
@@ -46,6 +47,8 @@ def head_of(plan: Plan[Conversation]) -> Conversation:
     if plan.moved_text and texts and texts[-1].endswith(plan.moved_text):
         rest = texts[-1].removesuffix(plan.moved_text).removesuffix("\n\n")
         request.set_system_texts([*texts[:-1], rest])
+    if automatic := request.body.pop("cache_control", None):  # it would mark the placeholder
+        mark_system(request, {"cache_control": automatic})
     return request
 
 

@@ -4,11 +4,12 @@ from typing import Any, Final
 
 from mypy_extensions import mypyc_attr
 
+from gateway.native.threads import interruptible
 from gateway.policy.profiles import Profile
 from gateway.wire.chat.reply import ChatReply, CompletionReply
 from gateway.wire.conversation import MESSAGE_TYPES, Conversation, Need, Role
 from gateway.wire.jsoncodec import Json
-from gateway.wire.paths import get_path
+from gateway.wire.paths import get_path, objects_in, with_path
 from gateway.wire.request import Generation, expect, expect_whole_number
 
 _ROLES: Final[dict[str, Role]] = {
@@ -19,6 +20,7 @@ _ROLES: Final[dict[str, Role]] = {
     "tool": "tool",
     "function": "tool",
 }
+_SIGNATURE: Final = "extra_content.google.thought_signature"
 _FIELDS: Final = """
     model messages audio frequency_penalty function_call functions logit_bias logprobs
     max_completion_tokens max_tokens metadata modalities moderation n parallel_tool_calls prediction
@@ -31,6 +33,15 @@ _FIELDS: Final = """
 def _validate_choices(body: Json) -> None:
     expect(body.get("stream_options"), "stream_options", dict)
     expect_whole_number(body.get("n"), "n", 1)
+
+
+def _with_signed_call(message: Json) -> Json:
+    """Gemini 3 refuses a turn whose first call has neither its signature nor Google's stand-in."""
+    calls = objects_in(message["tool_calls"]) if "tool_calls" in message else []
+    if not calls or get_path(calls[0], _SIGNATURE):
+        return message
+    signed = with_path(calls[0], _SIGNATURE, "skip_thought_signature_validator")
+    return {**message, "tool_calls": [signed, *calls[1:]]}
 
 
 def choice_count(body: Json) -> int:
@@ -82,6 +93,8 @@ class ChatRequest(Conversation):
             limit = body.pop("max_completion_tokens")
             if body.get("max_tokens") is None:
                 body["max_tokens"] = limit
+        if profile.signs_calls:
+            body["messages"] = [_with_signed_call(m) for m in interruptible(body["messages"])]
         return body
 
     def reply(self, profile: Profile, *, reassemble: bool, limit: int | None) -> ChatReply:

@@ -1,6 +1,7 @@
 """Writing Messages events: for a reply that came whole, and for one translated from Chat."""
 
 import secrets
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Final
 
@@ -80,14 +81,25 @@ def tool_input(text: str, *, may_be_cut: bool = True) -> object:
 
 
 class MessagesWriter(BlockWriter):
-    def __init__(self, model: str | None, stops: list[str], *, streams: bool) -> None:
-        super().__init__(model, streams=streams)
+    def __init__(
+        self,
+        request: Json,
+        unsent_stops: list[str],
+        tool_names: Mapping[str, str],
+        estimate_input: Callable[[], int],
+    ) -> None:
+        """`request` is the client's body. `tool_names` has its names, where others were sent."""
+        streams = request.get("stream") is True
+        super().__init__(request.get("model"), streams=streams, stops=unsent_stops)
+        self.is_silent = request.get("max_tokens") == 0
         self._id = f"msg_{secrets.token_hex(12)}"
-        self._stops = stops
+        self._asked_stops = request.get("stop_sequences") or []
+        self._tool_names = tool_names
+        self._estimate_input = estimate_input
         self._template = b""  # of the open block's deltas
 
     def document(self) -> Json:
-        content = list(map(_whole, self.blocks))
+        content = [_whole(block, self._tool_names) for block in self.blocks]
         return self._message(content, self._how_it_ended(), self._usage())
 
     def _message(self, content: list[Json], ending: Json, usage: Json) -> Json:
@@ -96,13 +108,13 @@ class MessagesWriter(BlockWriter):
 
     def _how_it_ended(self) -> Json:
         kinds, matched = {block.kind for block in self.blocks}, None
-        if self.ending == "length":
+        if self.ending == "length" or self.is_silent:
             reason = "max_tokens"
         elif self.ending == "content_filter" or "refusal" in kinds:
             reason = "refusal"
         elif "call" in kinds:
             reason = "tool_use"
-        elif self.matched_stop in self._stops:
+        elif self.matched_stop in self._asked_stops:
             reason, matched = "stop_sequence", self.matched_stop
         else:
             reason = "end_turn"
@@ -113,15 +125,18 @@ class MessagesWriter(BlockWriter):
         if usage.output is None:  # the SDKs require a count
             chars = sum(len(block.text) for block in self.blocks)
             usage = replace(usage, output=chars // BYTES_PER_TOKEN)
+        if usage.input is None:
+            usage = replace(usage, input=self._estimate_input())
         return as_messages_usage(usage)
 
     def _start(self) -> None:
-        # Chat reports its usage last, so `message_delta` carries the input's count too.
-        unknown = {"input_tokens": 0, "output_tokens": 0}
-        self._emit(message_start(self._message([], _NOT_ENDED, unknown)))
+        # Agents watch this count to know when to compact. Chat reports the true one last, so
+        # `message_delta` then corrects it.
+        estimate = {"input_tokens": self._estimate_input(), "output_tokens": 0}
+        self._emit(message_start(self._message([], _NOT_ENDED, estimate)))
 
     def _open(self, block: Block) -> None:
-        self._emit(block_start(block.index, _empty(block)))
+        self._emit(block_start(block.index, _empty(block, self._tool_names)))
         delta = block_delta(block.index, _FIELD_BY_KIND[block.kind], "")
         self._template = text_template(named_frame(delta))
 
@@ -131,6 +146,9 @@ class MessagesWriter(BlockWriter):
     def _close(self, block: Block) -> None:
         if block.kind == "reasoning":
             self._emit(block_delta(block.index, "signature", seal(block.state)))
+        for citation in _citations(block):
+            delta = {"type": "citations_delta", "citation": citation}
+            self._emit({"type": "content_block_delta", "index": block.index, "delta": delta})
         self._emit(block_stop(block.index))
 
     def _finish(self) -> bytes:
@@ -141,19 +159,36 @@ class MessagesWriter(BlockWriter):
         self.frames.append(named_frame(event))
 
 
-def _empty(block: Block) -> Json:
+def _citations(block: Block) -> list[Json]:
+    """Anthropic would refuse these in a later turn, so a seal marks them for removal."""
+    return [
+        {
+            "type": "web_search_result_location",
+            "url": link["url"],
+            "title": link["title"],
+            "cited_text": "",
+            "encrypted_index": seal({}),
+        }
+        for link in block.citations
+    ]
+
+
+def _empty(block: Block, tool_names: Mapping[str, str]) -> Json:
     if block.kind == "call":
-        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": {}}
+        name = tool_names.get(block.name, block.name)
+        return {"type": "tool_use", "id": block.call_id, "name": name, "input": {}}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": "", "signature": ""}
     return {"type": "text", "text": ""}
 
 
-def _whole(block: Block) -> Json:
-    text = block.text
+def _whole(block: Block, tool_names: Mapping[str, str]) -> Json:
+    text, empty = block.text, _empty(block, tool_names)
     if block.kind == "reasoning":
-        return _empty(block) | {"thinking": text, "signature": seal(block.state)}
+        return empty | {"thinking": text, "signature": seal(block.state)}
     if block.kind != "call":
-        return _empty(block) | {"text": text}
+        return (
+            empty | {"text": text} | ({"citations": _citations(block)} if block.citations else {})
+        )
     given = tool_input(text, may_be_cut=block.is_cut) if text.strip() else {}
-    return _empty(block) | {"input": given if isinstance(given, dict) else {"INVALID_JSON": text}}
+    return empty | {"input": given if isinstance(given, dict) else {"INVALID_JSON": text}}

@@ -250,7 +250,7 @@ class ResponsesReply(Reply):
 
     def _finish(self, event: Json, data: bytes | None) -> None:
         self._read_response(response := event["response"])
-        self.usage = responses_usage(response.get("usage") or {})
+        self.usage = responses_usage(response.get("usage"), response.get("service_tier"))
         if event["type"] == "response.failed" or response.get("status") == "failed":
             self._failed_event = event
             raise backend_error(response.get("error"))

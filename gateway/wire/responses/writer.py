@@ -11,8 +11,9 @@ from collections.abc import Mapping
 from typing import Any, Final
 
 from gateway.errors import GatewayError
-from gateway.wire.envelopes import failed_answer, openai_envelope
+from gateway.wire.envelopes import TOO_LONG, failed_answer, openai_envelope
 from gateway.wire.jsoncodec import Json, decode, encode
+from gateway.wire.paths import get_path
 from gateway.wire.signatures import seal
 from gateway.wire.sse import named_frame, text_template
 from gateway.wire.tools import BUILT_INS, CustomInput, Tool, free_text
@@ -56,6 +57,10 @@ def response_of(given: object) -> str | None:
     return f"resp_gw{found[1]}" if found else None
 
 
+def only_warms(request: Json) -> bool:
+    return get_path(request, "prompt_cache_options.prewarm") is True
+
+
 def _item_id(prefix: str, response_id: str, index: int) -> str:
     return f"{prefix}{response_id.removeprefix('resp')}_{index}"
 
@@ -96,6 +101,10 @@ class _TextEvents:
 
     def delta(self, text: Any) -> Json:
         return self._event("delta", "delta", text)
+
+    def annotation(self, number: int, annotation: Json) -> Json:
+        event = {"type": "response.output_text.annotation.added", **self._place}
+        return {**event, "annotation_index": number, "annotation": annotation}
 
     def done(self, text: Any) -> Json:
         return self._event("done", _STREAMS[self._subject][1], text)
@@ -150,6 +159,7 @@ class ResponsesWriter(BlockWriter):
         for name, default in _ECHOED.items():
             self._echoed[name] = default if request.get(name) is None else request[name]
         self._tools = tools
+        self.is_silent = only_warms(request)
         self._id = f"resp_gw{secrets.token_hex(16)}"
         self._created_at = int(time.time())
         self._sequence_number = -1
@@ -171,7 +181,8 @@ class ResponsesWriter(BlockWriter):
     def failure_frame(self, error: GatewayError) -> bytes:
         # A response's own `error` takes only OpenAI's codes.
         codes = {429: "rate_limit_exceeded", 400: "invalid_prompt"}
-        said = {"code": codes.get(error.status, "server_error"), "message": error.message}
+        code = error.code if error.code == TOO_LONG else codes.get(error.status, "server_error")
+        said = {"code": code, "message": error.message}
         return self._frame(failed_event(error, self._response("failed", []) | {"error": said}))
 
     def _response(self, status: str, output: list[Json]) -> Json:
@@ -240,6 +251,8 @@ class ResponsesWriter(BlockWriter):
             whole = item["input"] if subject == "custom" else block.text
             if subject == "custom" and not self._has_sent_text:
                 self._extend(block, whole)
+            for number, citation in enumerate(block.citations):
+                self._emit(text.annotation(number, citation))
             self._emit(text.done(whole) | ({"name": item["name"]} if subject == "function" else {}))
             if text.has_part:
                 self._emit(text.part("done", _part_of(block, whole)))
@@ -257,9 +270,14 @@ class ResponsesWriter(BlockWriter):
         return named_frame(numbered(event, self._sequence_number))
 
 
+def empty_response(request: Json) -> Json:
+    return {**ResponsesWriter(request, None, {}).document(), "status": "completed"}
+
+
 def _part_of(block: Block, text: str) -> Json:
     if block.kind == "text":
-        return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+        citations = block.citations if text else []
+        return {"type": "output_text", "text": text, "annotations": citations, "logprobs": []}
     if block.kind == "refusal":
         return {"type": "refusal", "refusal": text}
     return {"type": "summary_text", "text": text}

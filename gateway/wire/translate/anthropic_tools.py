@@ -25,6 +25,8 @@ _FORMATS: Final = "date-time time date duration email hostname uri ipv4 ipv6 uui
 # Back references, word boundaries, look-around and long counted repeats.
 _HARD_PATTERN: Final = re.compile(r"\\[1-9bBkpP]|\(\?<?[=!]|\{\d*,?\d{3}")
 _DEEPEST: Final = 64
+_ALSO: Final = "Must also satisfy: "
+_COMBINERS: Final = ("anyOf", "oneOf", "allOf")
 
 _DATA_URL: Final = re.compile(r"data:([^;,]{0,200})([^,]{0,200}),", re.IGNORECASE)
 # How each kind that Anthropic reads begins, in base64. It refuses a label that does not match.
@@ -53,8 +55,13 @@ class SchemaBudget:
 
     def __init__(self) -> None:
         self._optional, self._unions = 24, 16
+        self.loosened: list[str] = []  # the fields with a constraint that will not be enforced
 
-    def fit(self, schema: Any) -> Json:
+    def loosen(self, field: str) -> None:
+        if field not in self.loosened:
+            self.loosened.append(field)
+
+    def fit(self, schema: Any, field: str) -> Json:
         """The schema as it can be enforced, if there is still room for it."""
         fitted, optional, unions = _enforceable(schema), self._optional, self._unions
         for node in _nodes(fitted, ("properties", *_DEFINITIONS)):
@@ -65,6 +72,9 @@ class SchemaBudget:
         if min(optional, unions) < 0:
             raise UnenforceableError("has too many optional or union properties")
         self._optional, self._unions = optional, unions
+        nodes = _nodes(fitted, ("properties", *_DEFINITIONS))
+        if any(_ALSO in str(node.get("description")) for node in nodes):
+            self.loosen(field)
         return fitted
 
 
@@ -106,7 +116,7 @@ def _fit(schema: Any, depth: int) -> Json:
         fitted.pop("type", None)  # each alternative has its own
     _check_shape(fitted, schema.get("additionalProperties"))
     if hints:
-        said = (fitted.get("description"), f"Must also satisfy: {encode(hints).decode()}")
+        said = (fitted.get("description"), _ALSO + encode(hints).decode())
         fitted["description"] = "\n\n".join(filter(None, said))
     return fitted
 
@@ -276,8 +286,10 @@ def translate_tools(tools: list[Json], choice: ToolChoice, budget: SchemaBudget)
             if tool["function"].get("strict") and strict < _MOST_STRICT_TOOLS:
                 # A tool that cannot be strict can still be called.
                 with contextlib.suppress(UnenforceableError):
-                    entry |= {"strict": True, "input_schema": budget.fit(entry["input_schema"])}
-                    strict += 1
+                    schema = budget.fit(entry["input_schema"], "tools.strict")
+                    entry, strict = entry | {"strict": True, "input_schema": schema}, strict + 1
+            if tool["function"].get("strict") and "strict" not in entry:
+                budget.loosen("tools.strict")
         elif is_custom(tool):
             entry = _custom(tool["custom"])
         else:
@@ -295,9 +307,47 @@ def is_custom(tool: Json) -> bool:
 
 def _function(function: Json) -> Json:
     schema = {"type": "object", **(function.get("parameters") or {"properties": {}})}
+    if not schema.keys().isdisjoint(_COMBINERS):
+        schema = _as_one_object(schema)
     if function.get("strict"):
         schema.setdefault("additionalProperties", False)
     return {**_heading(function), "input_schema": schema, **cache_marker(function)}
+
+
+def _as_one_object(schema: Json) -> Json:
+    """Anthropic refuses a union at the root of a tool's schema.
+
+    So the object gets the properties of every alternative, and its description gets the union.
+    """
+    merged = {key: value for key, value in schema.items() if key not in _COMBINERS}
+    choices = {name: [inner] for name, inner in (schema.get("properties") or {}).items()}
+    required = list(schema.get("required") or ())
+    for combiner in _COMBINERS:
+        parts = [_resolved(part, schema) for part in schema.get(combiner) or ()]
+        for part in interruptible(parts):
+            for name, inner in (part.get("properties") or {}).items():
+                if inner not in choices.setdefault(name, []):
+                    choices[name].append(inner)
+            is_needed = any if combiner == "allOf" else all
+            for name in part.get("required") or ():
+                if is_needed([name in (other.get("required") or ()) for other in parts]):
+                    required.append(name)
+    union = {combiner: schema[combiner] for combiner in _COMBINERS if combiner in schema}
+    said = (schema.get("description"), _ALSO + encode(union).decode())
+    return merged | {
+        "type": "object",
+        "description": "\n\n".join(filter(None, said)),
+        "properties": {n: c[0] if len(c) == 1 else {"anyOf": c} for n, c in choices.items()},
+        "required": list(dict.fromkeys(required)),
+    }
+
+
+def _resolved(part: Any, root: Json) -> Json:
+    """The definition that a part refers to, or else the part itself."""
+    part = part if isinstance(part, dict) else {}
+    group, _, name = str(part.get("$ref")).removeprefix("#/").partition("/")
+    found = root[group].get(name) if group in _DEFINITIONS and group in root else None
+    return found if isinstance(found, dict) else part
 
 
 def _custom(custom: Json) -> Json:

@@ -11,8 +11,10 @@ from gateway.errors import bad_field
 from gateway.native.threads import interruptible
 from gateway.policy.profiles import EFFORTS, Profile
 from gateway.wire import reasoning
+from gateway.wire.chat.from_messages import ChatFromMessagesReply
 from gateway.wire.chat.request import ChatRequest, choice_count, wants_usage
-from gateway.wire.chat.writer import ChatFromMessagesReply, ChatOptions
+from gateway.wire.chat.writer import ChatOptions
+from gateway.wire.chat_templates import as_system_note
 from gateway.wire.conversation import SYSTEM_ROLES
 from gateway.wire.jsoncodec import Json, decode, encode
 from gateway.wire.messages.reply import THINKING_BLOCKS
@@ -35,6 +37,9 @@ from gateway.wire.translate.anthropic_tools import (
 # The Messages API requires a limit, and every model accepts this one.
 _DEFAULT_ANSWER_TOKENS: Final = 4096
 _SHARED_FIELDS: Final = ("model", "stream", "temperature", "top_p")
+# The reply is tagged with those of these that Anthropic, or this model, has no place for.
+_HINTS: Final = """temperature top_p seed frequency_penalty presence_penalty logit_bias prediction
+    verbosity service_tier""".split()
 _ONLY_JSON: Final = "Reply with one JSON object and nothing else."
 _IDENTIFIER: Final = re.compile(r"[A-Za-z0-9_-]{1,256}")
 _BLANK: Final = "(empty)"  # the API refuses a turn without content
@@ -76,6 +81,8 @@ class ChatAsMessages(MessagesRequest):
         self._translate_effort(given.get("reasoning_effort"), profile)
         with reading("temperature"):
             self._drop_conflicts(profile)
+        dropped = [name for name in _HINTS if given.get(name) and name not in self.body]
+        self.left_out = [name for name in dropped if given[name] != "auto"] + schemas.loosened
         limit = chat.output_limit()
         self.set_output_limit(limit and min(limit, profile.max_output_tokens or limit), profile)
 
@@ -125,19 +132,20 @@ class ChatAsMessages(MessagesRequest):
             if details.get("description"):
                 schema = {"description": details["description"], **schema}
             try:
-                output = {"type": "json_schema", "schema": schemas.fit(schema)}
+                output = {"type": "json_schema", "schema": schemas.fit(schema, "response_format")}
                 self.body = with_path(self.body, "output_config.format", output)
                 return
             except UnenforceableError as why:
                 if details.get("strict"):
                     problem = f"{why}, so Anthropic cannot enforce it; set strict to false"
                     raise bad_field("response_format.json_schema.schema", problem) from None
+            schemas.loosen("response_format")
             words = f"Reply with nothing but JSON that fits this schema: {encode(schema).decode()}"
         self.body["system"] = [*self.body.get("system", ()), text_block(words)]
 
     def _translate_stop(self, stop: Any) -> None:
         stops = [stop] if isinstance(stop, str) else stop
-        self._options.blank_stops = [text for text in stops if text.isspace()]
+        self._options.stops = [text for text in stops if text.isspace()]  # Anthropic refuses them
         if worded := [text for text in stops if text.strip()]:
             self.body["stop_sequences"] = worded
 
@@ -314,7 +322,7 @@ def _between_answers(said: list[tuple[str, list[Json]]], system_turns: bool) -> 
 
 def tagged_as_system(block: Json) -> Json:
     is_text = block["type"] == "text"
-    return {**block, "text": f"<system>\n{block['text']}\n</system>"} if is_text else block
+    return {**block, "text": as_system_note(block["text"])} if is_text else block
 
 
 def _blocks_of(message: Json, param: str, ids: _CallIds) -> list[Json]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, Final, Self
 
-from gateway.errors import GatewayError, bad_field
+from gateway.errors import bad_field
 from gateway.native.threads import interruptible
 from gateway.policy.profiles import EFFORTS, Api, Profile
 from gateway.wire import reasoning
@@ -22,6 +22,7 @@ from gateway.wire.reply import ChunkWriter
 from gateway.wire.request import LIMIT_FIELDS
 from gateway.wire.signatures import TEXT_FIELDS, restore, restore_call_extras
 from gateway.wire.translate.chat_to_messages import tagged_as_system
+from gateway.wire.translate.fields import untranslatable
 
 # Chat's own fields, which ask for answers that the other APIs could not carry back.
 _ONLY_ON_CHAT: Final = ("messages", "n", "functions", "audio", "modalities", "web_search_options")
@@ -29,12 +30,6 @@ _MARKER_OF: Final = {"anthropic": "cache_control", "openai": "prompt_cache_break
 _CACHE_OPTIONS: Final = ("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options")
 _NO_EFFECT_ON_THE_ANSWER: Final = (*_CACHE_OPTIONS, "safety_identifier", "user")
 _SEE_BELOW: Final = "(The result is attached to the next message.)"
-
-
-def untranslatable(param: str, what: str = "", advice: str = "") -> GatewayError:
-    subject = f"'{param}' is {what}, which" if what else f"'{param}'"
-    message = f"{subject} cannot be translated for this model's backend, which speaks another API."
-    return GatewayError(400, "unsupported_parameter", f"{message} {advice}".strip(), param=param)
 
 
 @dataclass(slots=True)
@@ -53,6 +48,8 @@ class Draft:
     # The client's own name for each field that has another in Chat.
     names: dict[str, str] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
+    deferred: set[str] = field(default_factory=set)  # tools that the model has yet to be shown
+    unsent_stops: list[str] = field(default_factory=list)  # which the writer then applies
 
     def leave_out(self, name: str) -> None:
         """Record a dropped field that the answer can do without. The reply is tagged with it."""
@@ -91,7 +88,7 @@ class Draft:
             restore_call_extras(message)
         return [
             message
-            for message in interruptible(self.messages)
+            for message in interruptible(_with_results_after_calls(self.messages))
             if message["role"] != "assistant" or message["content"] or "tool_calls" in message
         ]
 
@@ -108,6 +105,22 @@ class Draft:
         return self.messages[-1]
 
 
+def _with_results_after_calls(messages: list[Json]) -> list[Json]:
+    """Responses lets other items stand between a call and its result. Chat does not."""
+    groups: list[list[Json]] = []
+    group_of_call: dict[str, list[Json]] = {}
+    for message in interruptible(messages):
+        group = (
+            group_of_call.get(str(message["tool_call_id"])) if "tool_call_id" in message else None
+        )
+        if group is None:
+            groups.append(group := [])
+        group.append(message)
+        for call in message.get("tool_calls", ()):
+            group_of_call[str(call["id"])] = group
+    return [message for group in groups for message in group]
+
+
 def text_part(text: object) -> Json:
     if type(text) is not str:
         raise TypeError
@@ -116,10 +129,6 @@ def text_part(text: object) -> Json:
 
 def markers(source: Json) -> Json:
     return {name: source[name] for name in CACHE_MARKERS if source.get(name)}
-
-
-def present(source: Json, *names: str) -> Json:
-    return {name: source[name] for name in names if source.get(name) is not None}
 
 
 # Fitting a draft to one Chat backend
@@ -140,7 +149,9 @@ class DraftedRequest(ChatRequest):
             for message in interruptible(_with_system_first(messages, profile))
         ]
         if self.tools:
-            self.body["tools"] = [_with_only(marker, tool) for tool in interruptible(self.tools)]
+            tools = _within_count(self.tools, draft, profile.max_tools)
+            self.body["tools"] = [_with_only(marker, tool) for tool in interruptible(tools)]
+        self._keep_stops(draft, 0 if "stop" in profile.rejects else profile.max_stops)
         self.body = _with_only(marker, self.body)
         self._set_effort(draft, profile)
         self._remove_refused(draft, profile)
@@ -155,6 +166,14 @@ class DraftedRequest(ChatRequest):
 
     def reply(self, profile: Profile, *, reassemble: bool, limit: int | None) -> ChatReply:
         return super().reply(profile, reassemble=False, limit=limit).written_by(self._make_writer())
+
+    def _keep_stops(self, draft: Draft, most: int | None) -> None:
+        stops = self.body.get("stop")
+        if most is not None and isinstance(stops, list) and len(stops) > most:
+            draft.unsent_stops += [stop for stop in stops[most:] if stop and type(stop) is str]
+            self.body["stop"] = stops[:most]
+            if not most:
+                del self.body["stop"]
 
     def _set_effort(self, draft: Draft, profile: Profile) -> None:
         effort = next((level for level in EFFORTS if level == draft.effort), None)
@@ -195,6 +214,20 @@ class DraftedRequest(ChatRequest):
                 draft.leave_out(name)
 
 
+def _within_count(tools: list[Json], draft: Draft, most: int | None) -> list[Json]:
+    """Deferred tools that the conversation has not asked for go first, from the end."""
+    if most is None or len(tools) <= most:
+        return tools
+    calls = (call for message in draft.messages for call in message.get("tool_calls", ()))
+    spare = draft.deferred - {str(call["function"]["name"]) for call in calls}
+    places = [at for at, tool in enumerate(tools) if str(tool["function"]["name"]) in spare]
+    if len(tools) - len(places) > most:
+        raise untranslatable("tools", f"more than the {most} tools that the model takes")
+    draft.leave_out("tools.defer_loading")
+    dropped = set(places[most - len(tools) :])
+    return [tool for at, tool in enumerate(tools) if at not in dropped]
+
+
 def _with_attachments_after_results(messages: list[Json]) -> list[Json]:
     """A tool's message holds only text, and nothing may come between the results of one turn."""
     placed: list[Json] = []
@@ -221,7 +254,7 @@ def _with_system_first(messages: list[Json], profile: Profile) -> list[Json]:
     opening = next((n for n, m in enumerate(messages) if m["role"] != "system"), len(messages))
     system = [part for message in messages[:opening] for part in interruptible(message["content"])]
     rest = messages[opening:]
-    if "late_system" in profile.model_fields_set and not profile.late_system:
+    if not profile.late_system:
         for message in interruptible(rest):
             if message["role"] == "system":
                 message.update(role="user", content=list(map(tagged_as_system, message["content"])))

@@ -1,33 +1,35 @@
-"""A Messages request as a Chat Completions request."""
+"""A Messages request as a Chat Completions request, or through Chat as a Responses request."""
 
 from functools import partial
 from typing import Any, Final
 
-from gateway.errors import bad_field
+from gateway.errors import GatewayError, bad_field
 from gateway.native import allow_thread_switch
 from gateway.native.threads import interruptible
 from gateway.policy.profiles import Profile
 from gateway.wire import reasoning
+from gateway.wire.chat.request import ChatRequest
 from gateway.wire.content import text_of
 from gateway.wire.jsoncodec import Json, encode
 from gateway.wire.messages.request import MessagesRequest
 from gateway.wire.messages.writer import MessagesWriter
-from gateway.wire.paths import get_path
+from gateway.wire.paths import get_path, with_path
 from gateway.wire.request import expect, reading
 from gateway.wire.tools import is_function
+from gateway.wire.translate import chat_to_responses
 from gateway.wire.translate.chat_to_messages import opaque_id
+from gateway.wire.translate.chat_to_responses import ChatAsResponses
 from gateway.wire.translate.draft import (
     Draft,
     DraftedRequest,
     function_tool,
     markers,
-    present,
     refuse_unless_ignored,
     text_part,
-    untranslatable,
 )
+from gateway.wire.translate.fields import function_name, in_clients_words, present, untranslatable
 
-_NEEDS_ANTHROPIC: Final = ("container", "mcp_servers", "thread", "fallbacks", "inference_geo")
+_NEEDS_ANTHROPIC: Final = "container mcp_servers thread fallbacks inference_geo compaction".split()
 _HINTS: Final = ("speed", "service_tier", "diagnostics", "user_profile_id", "workspace_id")
 _KNOWN: Final = MessagesRequest.standard_fields.union(
     _NEEDS_ANTHROPIC, _HINTS, ("context_management", "output_format")
@@ -42,12 +44,37 @@ _MODES: Final = {"auto": "auto", "any": "required", "none": "none"}
 
 
 def translate(request: MessagesRequest, profile: Profile) -> DraftedRequest:
+    return _draft_of(request, profile).fitted_to(profile)
+
+
+def translate_for_responses(request: MessagesRequest, profile: Profile) -> ChatAsResponses:
+    """The request for a Responses backend, made by way of a draft in Chat's terms."""
+    draft = _draft_of(request, profile)
+    chat = ChatRequest(draft.body | {"messages": draft.whole_messages()})
+    chat.body |= {"reasoning_effort": draft.effort, "max_tokens": draft.limit}
+    try:
+        translated = chat_to_responses.translate(chat, profile)
+    except GatewayError as error:
+        raise in_clients_words(error, draft.names) from None
+    for name in translated.left_out:
+        draft.leave_out(name)
+    # Only on request, since OpenAI refuses summaries to an organisation that it has not verified.
+    if get_path(request.body, "thinking.display") == "summarized" and profile.reasoning:
+        translated.body = with_path(translated.body, "reasoning.summary", "auto")
+    translated.make_writer, translated.left_out = draft.make_writer, draft.left_out
+    return translated
+
+
+def _draft_of(request: MessagesRequest, profile: Profile) -> Draft:
     given = request.body
-    if name := next(filter(given.get, _NEEDS_ANTHROPIC), None):
-        raise untranslatable(name)
+    for name in _NEEDS_ANTHROPIC:
+        if given.get(name) or (name == "compaction" and given.get(name) is not None):
+            raise untranslatable(name)
     shared = present(given, "model", "stream", "temperature", "top_p", "top_k", "cache_control")
     draft = Draft(shared, request.output_limit(), names=_NAMES)
     draft.take_extensions(given, _KNOWN)
+    with reading("tools"):
+        tool_names = _add_tools(draft, request.tools, profile)
     with reading("system"):
         if given.get("system"):
             draft.say("system", _parts_of(draft, given["system"], "system"))
@@ -57,8 +84,6 @@ def translate(request: MessagesRequest, profile: Profile) -> DraftedRequest:
     if request.items[-1]["role"] == "assistant" and not profile.continues_answers:
         advice = "If the server continues such a message, set continues_answers on its backend."
         raise untranslatable("messages", "ended by the start of an answer", advice)
-    with reading("tools"):
-        _add_tools(draft, request.tools, profile)
     with reading("tool_choice"):
         _add_choice(draft, given.get("tool_choice"))
     with reading("output_config"):
@@ -70,10 +95,14 @@ def translate(request: MessagesRequest, profile: Profile) -> DraftedRequest:
         draft.body["stop"] = stops
     if user := get_path(given, "metadata.user_id"):
         draft.body["user"] = opaque_id(str(user))
-    draft.make_writer = partial(
-        MessagesWriter, request.model, stops or [], streams=request.wants_stream
-    )
-    return draft.fitted_to(profile)
+    estimate = partial(_estimated_input, request)
+    draft.make_writer = partial(MessagesWriter, given, draft.unsent_stops, tool_names, estimate)
+    return draft
+
+
+def _estimated_input(request: MessagesRequest) -> int:
+    """By size alone, since it is needed just as the first token waits to be sent."""
+    return max(request.estimated_tokens(len(encode(request.body))), 1)
 
 
 # Turns
@@ -93,7 +122,8 @@ def _add_turn(draft: Draft, turn: Json, param: str) -> None:
             case "redacted_thinking", "assistant":
                 draft.leave_out("messages.content.thinking")
             case "tool_use", "assistant":
-                draft.call(block["id"], block["name"], encode(block["input"]).decode(), block)
+                name, arguments = function_name(block["name"]), encode(block["input"]).decode()
+                draft.call(block["id"], name, arguments, block)
             case "tool_result", "user":  # they go first, since Chat wants them next to the calls
                 draft.give_result(block["tool_use_id"], _result(draft, block, place))
             case _:
@@ -133,8 +163,9 @@ def _parts(draft: Draft, block: Json, param: str) -> list[Json]:
             parts = [
                 text_part(f"{block['title']} ({block['source']})\n{text_of(block['content'])}")
             ]
-        case "tool_reference":  # every tool is sent, deferred or not
-            parts = [text_part(f"The tool {block['tool_name']} can now be called.")]
+        case "tool_reference":  # deferred tools are sent too, as far as there is room
+            draft.deferred.discard(name := str(function_name(block["tool_name"])))
+            parts = [text_part(f"The tool {name} can now be called.")]
         case kind:
             raise untranslatable(param, f"a block of type {kind!r:.60}")
     if isinstance(citations := block.get("citations"), dict) and citations.get("enabled"):
@@ -168,15 +199,22 @@ def _url(source: Json, param: str) -> str:
 # Tools and options
 
 
-def _add_tools(draft: Draft, tools: list[Json], profile: Profile) -> None:
+def _add_tools(draft: Draft, tools: list[Json], profile: Profile) -> dict[str, str]:
+    """Return the client's names for the tools that had to be given shorter ones."""
+    renamed = {}
     for index, tool in enumerate(interruptible(tools)):
         if not is_function(tool):
             refuse_unless_ignored(draft, tool, f"tools[{index}]", "messages", profile)
             continue
-        function = function_tool(tool["name"], tool, tool.get("input_schema"))
+        if (name := function_name(tool["name"])) != tool["name"]:
+            renamed[name] = tool["name"]
+        if tool.get("defer_loading"):
+            draft.deferred.add(str(name))
+        function = function_tool(name, tool, tool.get("input_schema"))
         draft.body.setdefault("tools", []).append(function | markers(tool))
         if tool.get("input_examples"):
             draft.leave_out("tools.input_examples")
+    return renamed
 
 
 def _add_choice(draft: Draft, choice: Any) -> None:
@@ -188,8 +226,11 @@ def _add_choice(draft: Draft, choice: Any) -> None:
         if choice["type"] in ("any", "tool"):
             raise bad_field("tool_choice", "requires a call, but there is no tool to call")
         return
-    named = choice["type"] == "tool" and {"type": "function", "function": {"name": choice["name"]}}
-    draft.body["tool_choice"] = named or _MODES[choice["type"]]
+    if choice["type"] == "tool":
+        draft.deferred.discard(str(name := function_name(choice["name"])))
+        draft.body["tool_choice"] = {"type": "function", "function": {"name": name}}
+    else:
+        draft.body["tool_choice"] = _MODES[choice["type"]]
     if choice.get("disable_parallel_tool_use"):
         draft.body["parallel_tool_calls"] = False
 

@@ -11,21 +11,15 @@ from gateway.wire.chat.request import ChatRequest
 from gateway.wire.content import input_text, text_of
 from gateway.wire.conversation import SYSTEM_ROLES
 from gateway.wire.jsoncodec import Json, encode
-from gateway.wire.paths import get_path
+from gateway.wire.paths import get_path, without_path
 from gateway.wire.request import expect, reading
 from gateway.wire.responses.request import ResponsesRequest
-from gateway.wire.responses.writer import ResponsesWriter
+from gateway.wire.responses.writer import ResponsesWriter, only_warms
 from gateway.wire.tools import BUILT_INS
 from gateway.wire.translate import chat_to_messages
 from gateway.wire.translate.chat_to_messages import ChatAsMessages
-from gateway.wire.translate.draft import (
-    Draft,
-    DraftedRequest,
-    markers,
-    present,
-    text_part,
-    untranslatable,
-)
+from gateway.wire.translate.draft import Draft, DraftedRequest, markers, text_part
+from gateway.wire.translate.fields import in_clients_words, present, untranslatable
 from gateway.wire.translate.responses_tools import Toolbox, flat_name
 
 HOW_TO_STORE: Final = (
@@ -40,6 +34,7 @@ _NEEDS_OPENAI: Final = """background conversation prompt context_management mode
 # These mean nothing to a backend that stores nothing and has no tools of its own.
 _IDLE: Final = ("client_metadata", "background_options", "image")
 _KNOWN: Final = ResponsesRequest.standard_fields.union(_NEEDS_OPENAI, _IDLE)
+_CIPHERTEXT: Final = "gAAAAA"  # how every Fernet token begins
 _NAMES: Final = {
     "messages": "input",
     "reasoning_effort": "reasoning.effort",
@@ -64,19 +59,22 @@ def translate_for_messages(request: ResponsesRequest, profile: Profile) -> ChatA
     try:
         translated = chat_to_messages.translate(chat, profile)
     except GatewayError as error:
-        raise _in_clients_words(error, draft.names) from None
-    for name in ("temperature", "top_p", "verbosity", "service_tier"):
-        if name in chat.body and name not in translated.body:
-            draft.leave_out(name)
+        raise in_clients_words(error, draft.names) from None
+    for name in translated.left_out:
+        draft.leave_out(name)
+    if only_warms(request.body):
+        translated.body.setdefault("cache_control", {"type": "ephemeral"})
+    thinks = reasoning.effort_in_force(translated.body, profile) != "none"
+    if (
+        get_path(request.body, "reasoning.summary")
+        and profile.thinking_style == "adaptive"
+        and thinks
+    ):
+        # The newer models show none of their thinking unless they are asked to.
+        thinking = {"type": "adaptive", "display": "summarized"}
+        translated.body["thinking"] = thinking | (translated.body.get("thinking") or {})
     translated.make_writer, translated.left_out = draft.make_writer, draft.left_out
     return translated
-
-
-def _in_clients_words(error: GatewayError, names: dict[str, str]) -> GatewayError:
-    param = error.param or ""
-    name = next((ours for chats, ours in names.items() if param.startswith(chats)), param)
-    message = error.message.replace(f"'{param}'", f"'{name}'", 1)
-    return GatewayError(error.status, error.code, message, param=name)
 
 
 def _draft_of(request: ResponsesRequest, profile: Profile, *, takes_links: bool) -> Draft:
@@ -85,6 +83,9 @@ def _draft_of(request: ResponsesRequest, profile: Profile, *, takes_links: bool)
     _refuse_what_needs_openai(request)
     draft = Draft(present(given, *_SHARED), request.output_limit(), names=_NAMES)
     draft.take_extensions(given, _KNOWN)
+    if only_warms(given):  # Anthropic takes a limit of 0, though not for a stream
+        draft.limit, draft.body = 0, without_path(draft.body, "prompt_cache_options.prewarm")
+        draft.body.pop("stream", None)
     toolbox = Toolbox(draft, profile)
     with reading("tools"):
         toolbox.add(request.tools, "tools")
@@ -166,6 +167,8 @@ def _add_items(draft: Draft, items: list[Json], toolbox: Toolbox, *, takes_links
             toolbox.add(item["tools"], f"{param}.tools")
         elif tool in BUILT_INS and tool != kind and item.get("execution") != "server":
             _add_built_in(draft, item, tool, toolbox, param)
+        elif kind == "agent_message":
+            _add_agent_message(draft, item, param, takes_links)
         elif kind == "current_time_reminder":
             draft.say("system", [text_part(f"Current time: {item['current_time']}")])
         elif kind == "item_reference":
@@ -184,6 +187,21 @@ def _add_message(draft: Draft, item: Json, param: str, takes_links: bool) -> Non
         raise untranslatable(f"{param}.role", f"{role!r:.40}")
     parts = _parts(item["content"], f"{param}.content", takes_links)
     draft.say(role, [p for p in parts if p.get("text") != ""] if role == "assistant" else parts)
+
+
+def _add_agent_message(draft: Draft, item: Json, param: str, takes_links: bool) -> None:
+    """What one of Codex's agents says to another, such as a subagent's task.
+
+    Codex labels the text as encrypted whichever model wrote it. Only OpenAI's really is.
+    """
+    content = []
+    for part in item["content"]:
+        sealed = part["encrypted_content"] if part["type"] == "encrypted_content" else None
+        if sealed is not None and sealed.startswith(_CIPHERTEXT):
+            raise untranslatable(param, "an agent's message that only OpenAI can decrypt")
+        content.append(part if sealed is None else text_part(sealed))
+    heading = text_part(f"Message from agent {item['author']} to agent {item['recipient']}:")
+    draft.say("user", [heading, *_parts(content, f"{param}.content", takes_links)])
 
 
 def _add_built_in(draft: Draft, item: Json, tool: str, toolbox: Toolbox, param: str) -> None:

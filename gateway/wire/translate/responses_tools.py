@@ -1,6 +1,5 @@
 """The tools of a Responses request as plain functions, and which tool each function stands for."""
 
-import hashlib
 import re
 from typing import Any
 
@@ -8,7 +7,8 @@ from gateway.errors import bad_field
 from gateway.policy.profiles import Profile
 from gateway.wire.jsoncodec import Json
 from gateway.wire.tools import BUILT_INS, Tool, input_schema, runs_at_client
-from gateway.wire.translate.draft import Draft, function_tool, refuse_unless_ignored, untranslatable
+from gateway.wire.translate.draft import Draft, function_tool, refuse_unless_ignored
+from gateway.wire.translate.fields import function_name, hashed_name, untranslatable
 
 _FUNCTION_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _DEFAULT_NAMESPACE = "functions"
@@ -17,12 +17,9 @@ _DEFAULT_NAMESPACE = "functions"
 def flat_name(name: Any, namespace: Any) -> Any:
     """A tool's name as a function. Adding other tools never changes it."""
     if namespace in (None, "", _DEFAULT_NAMESPACE):
-        return name
+        return function_name(name)
     joined = f"{namespace}__{name}"
-    if _FUNCTION_NAME.fullmatch(joined):
-        return joined
-    digest = hashlib.sha256(joined.encode(errors="replace")).hexdigest()[:8]
-    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', joined[-55:])}_{digest}"
+    return joined if _FUNCTION_NAME.fullmatch(joined) else hashed_name(joined)
 
 
 class Toolbox:
@@ -81,6 +78,10 @@ class Toolbox:
         if self.by_name.setdefault(name, tool) != tool:
             raise untranslatable(param, f"a second tool that would be called {name!r:.80}")
         self._functions[name] = function_tool(name, source, schema)
+        if source.get("defer_loading") and param.startswith("tools"):
+            self._draft.deferred.add(name)
+        else:  # a search has found it
+            self._draft.deferred.discard(name)
         return name
 
     def _named(self, wanted: Json) -> list[str]:

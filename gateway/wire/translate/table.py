@@ -18,15 +18,23 @@ from typing import Any, Final
 
 from gateway.errors import GatewayError
 from gateway.policy.profiles import Api, Profile
+from gateway.wire import reasoning
 from gateway.wire.conversation import Conversation
+from gateway.wire.envelopes import as_too_long, is_too_long
 from gateway.wire.features import has_unknown_inside
 from gateway.wire.jsoncodec import Json
 from gateway.wire.messages.request import MessagesRequest
+from gateway.wire.paths import objects_in
 from gateway.wire.request import Request
 from gateway.wire.responses.request import ResponsesRequest
 from gateway.wire.responses.writer import response_of
 from gateway.wire.signatures import is_sealed_here
-from gateway.wire.translate import chat_to_messages, messages_to_chat, responses_to_chat
+from gateway.wire.translate import (
+    chat_to_messages,
+    chat_to_responses,
+    messages_to_chat,
+    responses_to_chat,
+)
 
 _ANTHROPIC_VERSION: Final = "2023-06-01"
 
@@ -49,6 +57,8 @@ TRANSLATIONS: Final[Mapping[tuple[Api, Api], Translation]] = {
     ("responses", "chat"): Translation(responses_to_chat.translate, _is_all_known),
     ("responses", "messages"): Translation(responses_to_chat.translate_for_messages, _is_all_known),
     ("messages", "chat"): Translation(messages_to_chat.translate, _is_all_known),
+    ("chat", "responses"): Translation(chat_to_responses.translate, chat_to_responses.understands),
+    ("messages", "responses"): Translation(messages_to_chat.translate_for_responses, _is_all_known),
 }
 # An API's other routes, such as the one that counts tokens, have no counterpart in another.
 _TRANSLATED_PATHS: Final = ("/chat/completions", "/responses", "/messages")
@@ -57,13 +67,13 @@ _TRANSLATED_PATHS: Final = ("/chat/completions", "/responses", "/messages")
 def serves(profile: Profile, request: Request) -> bool:
     """Whether a backend can answer on this route, by itself or through a translation."""
     return request.api in profile.apis or (
-        request.path in _TRANSLATED_PATHS and _translation(request.api, profile) is not None
+        request.path in _TRANSLATED_PATHS and _translation(request, profile) is not None
     )
 
 
 def is_redrafted(request: Request, profile: Profile) -> bool:
     """Whether the backend gets a request that was built anew, from only what the gateway knows."""
-    return request.api != "chat" and _translation(request.api, profile) is not None
+    return request.api != "chat" and _translation(request, profile) is not None
 
 
 def for_backend(request: Request, profile: Profile, lacked_apis: Container[Api] = ()) -> Request:
@@ -71,7 +81,7 @@ def for_backend(request: Request, profile: Profile, lacked_apis: Container[Api] 
 
     `lacked_apis` are those that some backend lacks, so that earlier turns may have been translated.
     """
-    if translation := _translation(request.api, profile):
+    if translation := _translation(request, profile):
         return translation.translate(request, profile)
     if request.api in lacked_apis and isinstance(request, ResponsesRequest | MessagesRequest):
         _remove_traces(request)
@@ -80,12 +90,14 @@ def for_backend(request: Request, profile: Profile, lacked_apis: Container[Api] 
 
 def can_express(request: Request, profile: Profile) -> bool:
     """Whether the request is sure to keep its meaning on a backend that the gateway chose."""
-    return request.api in profile.apis or exact_translation(request, profile) is not None
+    if _translation(request, profile) is None:
+        return request.api in profile.apis
+    return exact_translation(request, profile) is not None
 
 
 def exact_translation(request: Request, profile: Profile) -> Request | None:
     """The translated request, or None if there is none or it may not keep the meaning."""
-    translation = _translation(request.api, profile)
+    translation = _translation(request, profile)
     if translation is None:
         return None
     try:
@@ -95,9 +107,11 @@ def exact_translation(request: Request, profile: Profile) -> Request | None:
     return translated if translation.understands(request) else None
 
 
-def error_for(api: Api, error: GatewayError) -> GatewayError:
-    """An error from a backend of another API. Anthropic's clients know only its own `type`s."""
-    if api == "messages":
+def error_for(api: Api, error: GatewayError, *, is_translated: bool) -> GatewayError:
+    """A backend's error in the words of the client's API."""
+    if (is_translated or api in ("messages", "responses")) and is_too_long(error):
+        error = as_too_long(error, for_anthropics_client=api == "messages")
+    if is_translated and api == "messages":  # Anthropic's clients know only its own `type`s
         error.original = {key: value for key, value in error.original.items() if key != "type"}
     return error
 
@@ -109,13 +123,22 @@ def default_headers(path: str, backend_kind: str) -> Mapping[str, str]:
     return {}
 
 
-def _translation(api: Api, profile: Profile) -> Translation | None:
-    if api in profile.apis:
+def _translation(request: Request, profile: Profile) -> Translation | None:
+    api, apis = request.api, profile.apis
+    may_refuse_tools = profile.tools_need_effort_none or not profile.chat_tools
+    if may_refuse_tools and "responses" in apis and _has_tools_that_chat_refuses(request, profile):
+        apis = tuple([other for other in apis if other != "chat"])
+    if api in apis:
         return None
     rows = TRANSLATIONS.items()
-    return next(
-        (row for (ours, theirs), row in rows if ours == api and theirs in profile.apis), None
-    )
+    return next((row for (ours, theirs), row in rows if ours == api and theirs in apis), None)
+
+
+def _has_tools_that_chat_refuses(request: Request, profile: Profile) -> bool:
+    """OpenAI's newer models reason with tools only on Responses."""
+    if not (isinstance(request, Conversation) and request.tools):
+        return False
+    return not profile.chat_tools or reasoning.effort_in_force(request.body, profile) != "none"
 
 
 def _remove_traces(request: Conversation) -> None:
@@ -144,5 +167,12 @@ def _clean_item(item: Json) -> Json | None:
 def _clean_turn(turn: Json) -> Json | None:
     if turn["role"] != "assistant" or type(content := turn.get("content")) is not list:
         return turn
-    kept = [block for block in content if not is_sealed_here(block.get("signature"))]
-    return turn if len(kept) == len(content) else {**turn, "content": kept} if kept else None
+    kept = [_clean_block(block) for block in content if not is_sealed_here(block.get("signature"))]
+    return turn if kept == content else {**turn, "content": kept} if kept else None
+
+
+def _clean_block(block: Json) -> Json:
+    citations = objects_in(block["citations"]) if "citations" in block else []
+    if any(is_sealed_here(citation.get("encrypted_index")) for citation in citations):
+        return {key: value for key, value in block.items() if key != "citations"}
+    return block
