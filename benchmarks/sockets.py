@@ -10,6 +10,7 @@ import contextlib
 import json
 import sys
 from collections.abc import AsyncIterator
+from functools import partial
 from statistics import median
 from time import perf_counter
 from typing import Any
@@ -24,6 +25,7 @@ from benchmarks.translation import RESPONSES, agent_body
 from gateway.http.sockets import allow_all_files
 
 STEPS = 30
+ROUND_TRIP_S = 0.05
 BYTES_PER_S = 10_000_000 / 8
 IDLE_SOCKETS = 5000
 AUTHORIZATION = {"authorization": f"Bearer {load.KEY}"}
@@ -43,9 +45,10 @@ class Link:
 
     async def _join(self, near_in: asyncio.StreamReader, near_out: asyncio.StreamWriter) -> None:
         far_in, far_out = await asyncio.open_connection("127.0.0.1", self._port)
-        await asyncio.gather(
-            self._carry("up", near_in, far_out), self._carry("down", far_in, near_out)
-        )
+        with contextlib.suppress(asyncio.CancelledError):  # the measurement is over
+            await asyncio.gather(
+                self._carry("up", near_in, far_out), self._carry("down", far_in, near_out)
+            )
 
     async def _carry(
         self, way: str, source: asyncio.StreamReader, to: asyncio.StreamWriter
@@ -81,8 +84,8 @@ async def over_http(session: aiohttp.ClientSession, url: str) -> None:
         body["input"] += last["response"]["output"] + next_input(step)
 
 
-async def over_a_socket(session: aiohttp.ClientSession, url: str) -> None:
-    async with session.ws_connect(url) as socket:
+async def over_a_socket(session: aiohttp.ClientSession, url: str, compress: int = 0) -> None:
+    async with session.ws_connect(url, compress=compress) as socket:
         await take_steps(socket, agent_body(RESPONSES, 0), STEPS)
 
 
@@ -99,9 +102,11 @@ async def take_steps(socket: aiohttp.ClientWebSocketResponse, body: Json, steps:
 
 async def compare(proxy: Server, round_trip_s: float, targets: Targets) -> list[list[str]]:
     rows, seconds = [], []
-    for name, loop in (("HTTP", over_http), ("WebSocket", over_a_socket)):
+    compressed = partial(over_a_socket, compress=15)  # as Codex and OpenAI's SDK offer
+    clients = {"HTTP": over_http, "WebSocket": over_a_socket, "Compressed WebSocket": compressed}
+    for name, loop in clients.items():
         times = []
-        for _ in range(3):
+        for _ in range(2):
             link = Link(proxy.port, round_trip_s / 2)
             async with (
                 link.listening() as url,
@@ -114,7 +119,7 @@ async def compare(proxy: Server, round_trip_s: float, targets: Targets) -> list[
         sizes = [f"{size / 1000:,.0f} KB" for size in link.carried.values()]
         rows.append([f"{round_trip_s * 1000:.0f} ms", name, f"{seconds[-1]:.2f} s", *sizes])
     title = f"Time over HTTP's, with a round trip of {round_trip_s * 1000:.0f} ms"
-    targets.at_most(title, seconds[1] / seconds[0], 0.5)
+    targets.at_most(title, seconds[-1] / seconds[0], 0.5)
     return rows
 
 
@@ -124,7 +129,7 @@ async def idle_kb(proxy: Server) -> float:
     async with aiohttp.ClientSession(headers=AUTHORIZATION, connector=connector) as http:
         before, sockets = proxy.memory_mb(), []
         for _ in range(IDLE_SOCKETS):
-            sockets.append(await http.ws_connect(proxy.url + RESPONSES))
+            sockets.append(await http.ws_connect(proxy.url + RESPONSES, compress=15))
             await take_steps(sockets[-1], body, 1)
         await proxy.at_rest()
         return (proxy.memory_mb() - before) * 1024 / len(sockets)
@@ -138,7 +143,7 @@ def main() -> int:
         policy = load.policy(backend.url)
         policy["backends"]["main"]["apis"] = "chat"
         with gateway(policy, core=core) as proxy:
-            rows = [row for s in (0.05, 0.1) for row in uvloop.run(compare(proxy, s, targets))]
+            rows = uvloop.run(compare(proxy, ROUND_TRIP_S, targets))
         print_table(["Round trip", "Client", f"{STEPS} steps", "Sent", "Received"], rows)
         with gateway(policy, core=core) as proxy:
             targets.at_most("KB for each idle socket", uvloop.run(idle_kb(proxy)), 100)

@@ -1,6 +1,7 @@
 """WebSocket messages, to a client and to a backend. `websockets` does the framing.
 
-Nothing is compressed: a compressor for each socket would take more memory than all the rest of it.
+A client that offers compression gets it for long messages. Each is compressed by itself, since a
+compressor that lasted would take more memory than all the rest of an idle socket.
 """
 
 from collections.abc import Callable
@@ -8,6 +9,8 @@ from collections.abc import Callable
 from websockets.client import ClientProtocol
 from websockets.datastructures import Headers as HandshakeHeaders
 from websockets.exceptions import InvalidHandshake
+from websockets.extensions import Extension
+from websockets.extensions.permessage_deflate import ServerPerMessageDeflateFactory
 from websockets.frames import DATA_OPCODES, Frame
 from websockets.http11 import Request
 from websockets.protocol import OPEN, SERVER, Protocol
@@ -16,6 +19,24 @@ from websockets.uri import parse_uri
 
 from gateway.errors import GatewayError
 from gateway.records.headers import Headers
+
+_SHORTEST_COMPRESSED = 1400  # a shorter message fits in one packet anyway
+_LONGEST_COMPRESSED = 1024 * 1024  # a longer one would hold up the other streams
+_DEFLATE = ServerPerMessageDeflateFactory(
+    server_no_context_takeover=True, client_no_context_takeover=True, compress_settings={"level": 1}
+)
+
+
+class _ForLongMessages(Extension):
+    def __init__(self, deflate: Extension) -> None:
+        self.name, self._deflate = deflate.name, deflate
+
+    def decode(self, frame: Frame, *, max_size: int | None = None) -> Frame:
+        return self._deflate.decode(frame, max_size=max_size)
+
+    def encode(self, frame: Frame) -> Frame:
+        is_worth_it = _SHORTEST_COMPRESSED <= len(frame.data) <= _LONGEST_COMPRESSED
+        return self._deflate.encode(frame) if is_worth_it else frame
 
 
 class WebSocket:
@@ -27,8 +48,12 @@ class WebSocket:
         self._fragments = bytearray()
 
     @classmethod
-    def to_client(cls, write: Callable[[bytes], None], max_size: int) -> "WebSocket":
-        return cls(Protocol(SERVER, max_size=max_size), write)
+    def to_client(
+        cls, write: Callable[[bytes], None], max_size: int, extensions: list[Extension]
+    ) -> "WebSocket":
+        protocol = Protocol(SERVER, max_size=max_size)
+        protocol.extensions = extensions
+        return cls(protocol, write)
 
     @classmethod
     def to_backend(
@@ -98,17 +123,20 @@ class WebSocket:
             self._write(data)
 
 
-def acceptance_of(headers: Headers) -> Headers:
-    """The headers of the 101 that answers a client's handshake. Raises a 400."""
+def acceptance_of(headers: Headers) -> tuple[Headers, list[Extension]]:
+    """The headers of the 101 that answers a handshake, and what they agree to. Raises a 400."""
+    server = ServerProtocol(extensions=[_DEFLATE])
     given = HandshakeHeaders(
         (name.decode(), value.decode("ascii", "ignore"))
         for name, value in headers
         if name in (b"connection", b"upgrade") or name.startswith(b"sec-websocket-")
     )
     try:
-        accept, _, _ = ServerProtocol().process_request(Request("/", given))
+        accept, agreed, _ = server.process_request(Request("/", given))
     except InvalidHandshake as error:
         message = f"The WebSocket handshake is not valid: {error}."
         raise GatewayError(400, "invalid_handshake", message) from None
     switch = [(b"upgrade", b"websocket"), (b"connection", b"upgrade")]
-    return [*switch, (b"sec-websocket-accept", accept.encode())]
+    switch.append((b"sec-websocket-accept", accept.encode()))
+    switch += [(b"sec-websocket-extensions", agreed.encode())] if agreed else []
+    return switch, [_ForLongMessages(deflate) for deflate in server.extensions]

@@ -25,6 +25,7 @@ from gateway.store.buffered import BufferedStore
 from gateway.upstream.attempt import Attempt
 from gateway.wire.jsoncodec import Json
 from gateway.wire.request import Request
+from gateway.wire.responses.reply import ResponsesReply
 from gateway.wire.responses.request import ResponsesRequest, ResponsesUtility
 from gateway.wire.responses.writer import response_of
 from gateway.wire.stored_ids import (
@@ -78,7 +79,7 @@ class Owners:
         if may_make and exchange.record.streamed:
             self._record_own(exchange, body, made_ids(reply.envelope))  # already sent, perhaps
             self._watch_stream(responder, body)
-        if isinstance(request, ResponsesRequest) or (may_make and not exchange.record.streamed):
+        if isinstance(reply, ResponsesReply) or (may_make and not exchange.record.streamed):
             exchange.after(
                 After.SHARE, lambda ended: self._record_own(ended, body, made_ids(reply.document()))
             )

@@ -36,7 +36,7 @@ class Sockets:
         client = Client(scope, cycle.receive, cycle.send)
         try:
             team = self._team_of(self._pipeline.policy.current, client.headers)
-            acceptance = acceptance_of(scope["headers"])
+            acceptance, extensions = acceptance_of(scope["headers"])
             if not self._places.take(team, 1):
                 cause = "Your team has as many sockets open as GATEWAY_MAX_SOCKETS allows."
                 raise overloaded(cause)
@@ -46,7 +46,8 @@ class Sockets:
             return
         current_team.set(team)
         cycle.switch_protocols(acceptance)
-        socket = WebSocket.to_client(cycle.write_through, self._pipeline.settings.max_request_size)
+        most = self._pipeline.settings.max_request_size
+        socket = WebSocket.to_client(cycle.write_through, most, extensions)
         session = Session(socket, cycle, team, self._pipeline, self._shedding, self._histories)
         self._sessions.add(session)
         try:

@@ -32,6 +32,7 @@ LONGEST_IDLE_S = 3600.0
 
 _PATH: Final = "/v1/responses"
 _CLOSING_WAIT_S: Final = 1.0
+_READ_AT_ONCE: Final = 16 * 1024  # compressed, this can stand for a thousand times as much
 _GOING_AWAY, _POLICY_VIOLATION, _TRY_AGAIN_LATER = 1001, 1008, 1013  # as in RFC 6455's registry
 # These describe the handshake, or ask for a reply that a socket cannot give.
 _NOT_OF_A_REQUEST: Final = (b"content-", b"sec-websocket-", b"prefer", b"x-gateway-progress")
@@ -71,6 +72,7 @@ class Session:
         self._lanes: dict[str | None, _Lane] = {}  # the least recently used first
         self._room = Reservation(pipeline.bodies, team, None, is_counted=False)
         self._waiting = self._waiting_size = 0
+        self._unread = b""
         self._used_at = now()
         self._is_retiring = False
         self._deadline: asyncio.Timeout | None = None
@@ -121,7 +123,7 @@ class Session:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_CLOSING_WAIT_S):
                 while self._socket.awaits_close and not self._cycle.is_over:
-                    self._socket.feed((await self._cycle.receive()).get("body", b""))
+                    self._socket.feed(await self._receive(_CLOSING_WAIT_S))
 
     # Reading
 
@@ -146,8 +148,12 @@ class Session:
     async def _receive(self, wait_s: float) -> bytes:
         try:
             async with asyncio.timeout(wait_s) as self._deadline:
-                data: bytes = (await self._cycle.receive()).get("body", b"")
-                return data
+                if self._unread:
+                    await asyncio.sleep(0)
+                else:
+                    self._unread = (await self._cycle.receive()).get("body", b"")
+            data, self._unread = self._unread[:_READ_AT_ONCE], self._unread[_READ_AT_ONCE:]
+            return data
         except TimeoutError:
             if now() - self._used_at > LONGEST_IDLE_S and not self._tasks():
                 self._close(_GOING_AWAY, "The socket was idle for too long.")

@@ -1,7 +1,7 @@
 """The same loops on real llama-server, under the policy that `init` wrote.
 
 The model is too small to use a tool unasked, so its calls are forced. The SDKs ask for that
-themselves. For Codex, a relay behind the gateway does, and narrows the tool to one harmless command.
+themselves. For Codex, a relay behind the gateway does, and allows only one harmless command.
 """
 
 import json

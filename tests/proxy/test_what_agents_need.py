@@ -94,7 +94,7 @@ def test_tools_with_reasoning_go_to_responses(serve, backend):
     )
 
 
-def test_a_model_with_no_chat_route_serves_chat_with_its_stops_and_usage(serve, backend):
+def test_a_model_with_no_chat_route_serves_chat_with_its_stops_and_usage(serve, backend, caplog):
     client = serve(kind="openai", big="name: gpt-5.2-codex").openai()
     whole = client.chat.completions.create(model="big", messages=HELLO)
     assert (whole.choices[0].message.content, whole.usage.prompt_tokens) == ("Hello there", 12)
@@ -103,6 +103,8 @@ def test_a_model_with_no_chat_route_serves_chat_with_its_stops_and_usage(serve, 
     choices = [choice for chunk in stream for choice in chunk.choices]
     assert "".join(choice.delta.content or "" for choice in choices) == "Hell"
     assert choices[-1].finish_reason == "stop"
+    list(client.chat.completions.create(model="big", messages=HELLO, stream=True))
+    assert "ERROR" not in caplog.text
 
 
 def test_sealed_reasoning_does_not_count_against_a_cap(serve, backend):
