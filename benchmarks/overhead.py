@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import contextlib
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -138,22 +139,34 @@ def compare_with(name: str, rounds: int, **other: Any) -> None:
     print_table(["Measure", name, "This checkout", "Ratio (quartiles)"], rows)
 
 
-def cost_of_a_trial(rounds: int) -> int:
+def add_trial(policy: dict[str, Any]) -> None:
     """Every request is in the arm with the levers, and no pair is made, which is other work."""
+    policy["rules"][0]["trial"] = {"share": "100%", "compare": {"share": "0%"}}
+
+
+def add_spend_limit(policy: dict[str, Any]) -> None:
+    """It is far from being reached."""
+    team = policy["teams"]["bench"]
+    team["limits"] = team["limits"] | {"spend": {"amount": 1_000_000, "per": "month"}}
+    for model in policy["models"].values():
+        model["price"] = {"input": 1, "output": 10}
+
+
+def cost_of(name: str, add: Callable[[dict[str, Any]], None], most: float, rounds: int) -> int:
     with contextlib.ExitStack() as stack:
         backend, core = stack.enter_context(load.instant_backend())
         plain, tried = load.policy(backend.url), load.policy(backend.url)
-        tried["rules"][0]["trial"] = {"share": "100%", "compare": {"share": "0%"}}
+        add(tried)
         without = stack.enter_context(gateway(plain, core=core))
         pair = without, stack.enter_context(gateway(tried, core=core))
         measured = uvloop.run(comparison.cpu_costs(pair, rounds))
         waits = comparison.added_ttft(pair, backend, rounds, load.requests(20_000))
         measured[ROWS["added_ms"][0]] = uvloop.run(waits)
     rows = [[title, *turns.cells()] for title, turns in measured.items()]
-    print_table(["Measure", "No trial", "A trial", "Ratio (quartiles)"], rows)
+    print_table(["Measure", "Without", f"With {name}", "Ratio (quartiles)"], rows)
     targets = Targets()
     for title, turns in measured.items():
-        targets.at_most(f"{title}, over that with no trial", median(turns.ratios), 1.03)
+        targets.at_most(f"{title}, over that without {name}", median(turns.ratios), most)
     return targets.missed
 
 
@@ -166,6 +179,7 @@ def main() -> int:
         "--against", type=Path, metavar="CHECKOUT", help="compare with it, not with other proxies"
     )
     parser.add_argument("--trial", action="store_true", help="compare with and without a trial")
+    parser.add_argument("--spend", action="store_true", help="the same for a limit on spending")
     parser.add_argument("--interpreted", action="store_true", help="compare with nothing compiled")
     arguments = parser.parse_args()
     if arguments.interpreted:
@@ -173,7 +187,9 @@ def main() -> int:
         compare_with("Interpreted", arguments.rounds or comparison.ROUNDS, env=env)
         return 0
     if arguments.trial:
-        return cost_of_a_trial(arguments.rounds or comparison.ROUNDS)
+        return cost_of("a trial", add_trial, 1.03, arguments.rounds or comparison.ROUNDS)
+    if arguments.spend:
+        return cost_of("a limit", add_spend_limit, 1.05, arguments.rounds or comparison.ROUNDS)
     if checkout := arguments.against:
         if not (checkout / "gateway/__main__.py").is_file():  # or the installed one would run
             parser.error(f"{checkout} is not a checkout of the gateway")

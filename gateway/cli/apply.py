@@ -1,34 +1,47 @@
-"""`gateway apply`: making the change to the policy that a piece of advice asks for."""
+"""`gateway apply`: making the change that a piece of advice asks for, and undoing it."""
 
 import argparse
 import asyncio
+import sys
 import time
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+
+import msgspec
 
 from gateway.cli.common import (
     CommandError,
     confirmed,
-    duration_argument,
     policy_file,
     share_argument,
     where_nothing_was,
 )
 from gateway.cli.trials import read_runs, read_trials
 from gateway.policy.compiled import Policy
+from gateway.policy.file import PolicyFile
+from gateway.policy.guards import levers_on_trial
 from gateway.policy.levers import EQUAL
 from gateway.policy.problems import suggestion
-from gateway.reports.advice import entry_with
-from gateway.reports.changes import AlreadyMadeError, change_for
+from gateway.policy.team_rule import diff_for_team
+from gateway.policy.undo import Undo, undo_of, undone
+from gateway.reports.advice import entry_with, entry_with_undone
+from gateway.reports.changes import AlreadyMadeError, ProposedChange, change_for
 from gateway.reports.formatting import printable
-from gateway.reports.schema import Advice, AppliedAdvice, TeamReport
+from gateway.reports.reading import Period, PeriodError, parse_period
+from gateway.reports.schema import Advice, AppliedAdvice, Forecast, Percentiles, TeamReport
+from gateway.reports.states import Commands
 from gateway.reports.summary import build_report
 from gateway.settings import Settings
-from gateway.store.base import Entry, History
+from gateway.store.base import Entry, EntryKind, History
 from gateway.store.choice import history_of, open_store
 from gateway.trials.evidence import BLOCKED_SHARE
 from gateway.trials.stops import StopRegistry
 
 _PERIODS_S = (3600, 86400, 7 * 86400, 30 * 86400)
+_UNDO = EntryKind("undo1")  # by the id of the advice
+_UNDO_KEPT_S = 366 * 86400
+_NO_TIMES = Percentiles(None, None, None)
 
 
 def add_apply_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,15 +51,26 @@ def add_apply_arguments(parser: argparse.ArgumentParser) -> None:
     add("--yes", "-y", action="store_true", help="do not ask")
     add("--share", type=share_argument, metavar="10%", help="where a trial begins")
     add("--judge", metavar="MODEL_OR_URL", help="or `equal`; default: the model that answers")
-    add("--since", type=duration_argument, metavar="1h", help="the period that gave the advice")
+    add("--capture", action="store_true", help="keep the text of the pairs that a trial loses")
+    add("--since", metavar="1h", help="the period that gave the advice")
+    add("--until", metavar="now")
+    add("--undo", action="store_true", help="take the change back")
+    parser.set_defaults(usage_error=parser.error)
 
 
 def run_apply(arguments: argparse.Namespace, settings: Settings) -> int:
     file, history = policy_file(settings), history_of(settings)
-    team, advice = _find(history, arguments.advice, arguments.since)
+    if arguments.undo:
+        return _undo(file, history, arguments, settings)
+    team, advice = _find(history, arguments.advice, _periods(arguments))
     try:
         with history.snapshot() as snapshot:
-            change = change_for(file, team, advice, snapshot, arguments.share, arguments.judge)
+            propose = partial(
+                change_for, file, team, advice, snapshot, arguments.share, arguments.judge
+            )
+            change = propose(captures=arguments.capture)
+            if _may_capture(change, file) and _asks_for_capture(arguments):
+                change = propose(captures=True)
     except AlreadyMadeError as error:
         print(error)
         return 0
@@ -61,6 +85,8 @@ def run_apply(arguments: argparse.Namespace, settings: Settings) -> int:
     if not confirmed(f"Write this to {file.path}?", arguments):
         return 1
     at = time.time()
+    undo = msgspec.json.encode(undo_of(file, change.text, change.rule, advice.backend))
+    asyncio.run(_store(Entry(_UNDO, advice.id, undo, at + _UNDO_KEPT_S, team.team), settings))
     file.save(change.text)
     print(f"Wrote {file.path}. A gateway that serves it follows within a second.")
     if change.is_trial:
@@ -71,34 +97,93 @@ def run_apply(arguments: argparse.Namespace, settings: Settings) -> int:
                 "This server caches one prompt for each slot, and the other conversations push the"
                 " stable one out. So most of the gain comes only once the trial has passed."
             )
+        if _may_capture(change, file):
+            print("The rule has no `capture`, so the pairs that it loses are not kept to be read.")
         print("`gateway trials` shows how it is going.")
-    if forecast := advice.forecast:
-        applied = AppliedAdvice(
-            id=advice.id,
-            title=advice.title,
-            at=at,
-            rule=change.rule,
-            is_trial=change.is_trial,
-            measure=forecast.measure,
-            before_ms=forecast.before_ms,
-            predicted_ms=forecast.predicted_ms,
-            backend=advice.backend,
-            length=forecast.length,
-        )
-        with history.snapshot() as snapshot:
-            entry = entry_with(applied, file.policy.hash, team.team, snapshot, settings.retention)
-        asyncio.run(_store(entry, settings))
+    forecast = advice.forecast or Forecast("total", _NO_TIMES, _NO_TIMES)
+    rule = next((rule for rule in edited.rules if rule.name == change.rule), None)
+    applied = AppliedAdvice(
+        id=advice.id,
+        title=advice.title,
+        at=at,
+        rule=change.rule,
+        is_trial=change.is_trial,
+        measure=forecast.measure,
+        before_ms=forecast.before_ms,
+        predicted_ms=forecast.predicted_ms,
+        backend=advice.backend,
+        length=forecast.length,
+        levers=advice.levers,
+        backend_keys=advice.backend_keys,
+        tried=[x.name for x in levers_on_trial(rule.levers)] if rule and change.is_trial else [],
+    )
+    with history.snapshot() as snapshot:
+        entry = entry_with(applied, file.policy.hash, team.team, snapshot, settings.retention)
+    asyncio.run(_store(entry, settings))
+    if advice.forecast:
         print("The report will show the measured gain beside the predicted one.")
+    undoing = Commands(file.path, history).line("apply", advice.id, "--undo")
+    print(printable(f"To take it back: {undoing}"))
     return 0
 
 
-def _find(history: History, wanted: str, since_s: float | None) -> tuple[TeamReport, Advice]:
+def _undo(
+    file: PolicyFile, history: History, arguments: argparse.Namespace, settings: Settings
+) -> int:
+    advice_id, team = arguments.advice, arguments.advice.partition("-")[2]
+    with history.snapshot() as snapshot:
+        if not (stored := snapshot.entry(_UNDO, advice_id)):
+            said = f"{history} knows of no change {advice_id!r} that could be taken back"
+            raise CommandError(printable(f"{said}. Is --data-dir as the server has it?"))
+        entry = entry_with_undone(advice_id, team, snapshot, settings.retention)
+    undo = msgspec.json.decode(stored, type=Undo)
+    text = undone(file, undo)
+    if undo.backend:  # whose lines hold its address and its key
+        keys = ", ".join(value.path[0] for value in undo.values)
+        print(printable(f"This sets {keys} of backend {undo.backend} back."), end="\n\n")
+    else:
+        diff = diff_for_team(file.text, text, team, file.path.name)
+        print(*map(printable, diff.splitlines()), sep="\n", end="\n\n")
+    if not confirmed(f"Write this to {file.path}?", arguments):
+        return 1
+    file.save(text)
+    asyncio.run(_store(entry, settings))
+    asyncio.run(_store(Entry(_UNDO, advice_id, b"", time.time(), team), settings))
+    print(f"Wrote {file.path}. The change is removed.")
+    return 0
+
+
+def _may_capture(change: ProposedChange, file: PolicyFile) -> bool:
+    rules = file.compile(change.text).rules
+    return change.is_trial and not any(r.levers.capture for r in rules if r.name == change.rule)
+
+
+def _asks_for_capture(arguments: argparse.Namespace) -> bool:
+    """Users' text is never stored unless a person says so."""
+    if arguments.yes or not sys.stdin.isatty():
+        return False
+    question = "Keep the text of the pairs that the trial loses, for three days, to read them?"
+    return input(f"{question} [y/N] ").strip().lower() in ("y", "yes")
+
+
+def _periods(arguments: argparse.Namespace) -> Sequence[Period | float]:
+    try:
+        is_given = arguments.since or arguments.until
+        return [parse_period(arguments.since, arguments.until)] if is_given else _PERIODS_S
+    except PeriodError as error:
+        arguments.usage_error(f"argument --{error.parameter}: {error.problem}")
+        raise
+
+
+def _find(
+    history: History, wanted: str, periods: Sequence[Period | float]
+) -> tuple[TeamReport, Advice]:
     """The advice with this id, from the shortest period that gives it."""
     name = wanted.partition("-")[2] or None
     known: dict[str, tuple[TeamReport, Advice]] = {}
     teams: list[TeamReport] = []
-    for period_s in [since_s] if since_s else _PERIODS_S:
-        teams = build_report(history, period_s, name).teams
+    for period in periods:
+        teams = build_report(history, period, name).teams
         known |= {advice.id: (team, advice) for team in teams for advice in team.advice}
         if wanted in known:
             return known[wanted]

@@ -8,6 +8,7 @@ import json
 import re
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gateway.lab.rows import LabError
@@ -112,6 +113,10 @@ def team_argument(text: str) -> str:
 def policy_file(settings: Settings) -> "PolicyFile":
     from gateway.policy.file import PolicyFile  # every command loads this module; few edit a policy
 
+    return PolicyFile(policy_path(settings), settings)
+
+
+def policy_path(settings: Settings) -> Path:
     if settings.policy is None:
         raise CommandError("give --policy FILE, or set GATEWAY_POLICY")
-    return PolicyFile(settings.policy, settings)
+    return settings.policy

@@ -23,14 +23,15 @@ from gateway.store.base import StoreError
 # Each command's module, and its line in the help.
 _COMMANDS = {
     "init": ("policy", "write a first policy, from a backend's address or a LiteLLM config"),
-    "key": ("policy", "make a key for a team, and add its hash to the policy"),
+    "key": ("keys", "add, list or revoke a team's keys"),
     "serve": ("serve", "serve a policy, or one upstream with no levers"),
     "demo": ("serve", "serve a simulated backend with sample traffic"),
     "check": ("policy", "validate a policy"),
     "schema": ("policy", "print the policy's schema, for editors"),
     "explain": ("explain", "show what a policy does to a request, without calling a model"),
     "report": ("report", "show where each team's time goes"),
-    "apply": ("apply", "make the change that a piece of advice asks for"),
+    "requests": ("report", "find requests by time, key, user, label, status or slowness"),
+    "apply": ("apply", "make the change that a piece of advice asks for, or take it back"),
     "trials": ("trials", "show how each trial of a lever is going"),
     "whatif": ("report", "predict from recorded requests what another policy would do"),
     "eval": ("eval", "measure what each lever saves and what it changes"),
@@ -39,7 +40,7 @@ _COMMANDS = {
     "shadow": ("export", "export the pairs that shadow traffic stored"),
     "train": ("train", "fit a router to your own outcomes"),
 }
-_READING_THE_STORE = ("report", "apply", "trials", "whatif")
+_READING_THE_STORE = ("report", "requests", "apply", "trials", "whatif")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -97,5 +98,7 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
         if name in argv[:1]:
             module = importlib.import_module(f"gateway.cli.{module_name}")
             getattr(module, f"add_{name}_arguments")(command)
+            if name in _READING_THE_STORE:
+                command.add_argument("--data-dir", metavar="FOLDER", help="as the server has it")
             command.set_defaults(run=getattr(module, f"run_{name}"))
     return parser

@@ -1,4 +1,4 @@
-"""The commands that write and check a policy: `init`, `key`, `check` and `schema`."""
+"""The commands that write and check a policy: `init`, `check` and `schema`."""
 
 import argparse
 import asyncio
@@ -10,14 +10,15 @@ from pathlib import Path
 
 from pydantic import SecretStr
 
-from gateway.cli.common import CommandError, policy_file, team_argument
+from gateway.cli.common import CommandError, team_argument
 from gateway.policy.addresses import parse_address
 from gateway.policy.compiled import DEFAULT_TEAM
 from gateway.policy.file import PolicyDraft, new_key, variable
 from gateway.policy.litellm import draft_from_litellm
 from gateway.policy.loader import load_policy, passthrough_policy
-from gateway.policy.problems import PolicyError, closest
+from gateway.policy.problems import PolicyError
 from gateway.policy.profiles import built_in_profile, kind_of_host
+from gateway.policy.reference import reference
 from gateway.policy.schema import PolicySpec
 from gateway.reports.formatting import printable
 from gateway.runtime.files import write_whole
@@ -50,7 +51,10 @@ def run_init(arguments: argparse.Namespace, settings: Settings) -> None:
     for backend in draft.sections["backends"].values():
         if built_in_profile(backend.get("kind", "generic"), "").self_hosted:
             backend["schedule"] = True
-    keys = {team: new_key() for team in arguments.team or [DEFAULT_TEAM]}
+    teams = dict.fromkeys([*(arguments.team or ()), *sorted(draft.team_models)]) or [DEFAULT_TEAM]
+    if draft.team_models:
+        draft.notes.append("Each access group became a team that may use only that group's models.")
+    keys = {team: new_key() for team in teams}
     admin_key, admin_hash = new_key()
     text = draft.text({team: digest for team, (_, digest) in keys.items()}, admin_hash)
     draft.check(text, output, settings)
@@ -126,34 +130,6 @@ async def _from_upstream(url: SecretStr, settings: Settings) -> PolicyDraft:
     return draft
 
 
-# gateway key
-
-
-def add_key_arguments(parser: argparse.ArgumentParser) -> None:
-    whose = parser.add_mutually_exclusive_group(required=True)
-    whose.add_argument("team", nargs="?", type=team_argument, metavar="TEAM", help="old or new")
-    whose.add_argument("--admin", action="store_true", help="a key that reads every team's reports")
-    parser.add_argument("--policy", type=Path, metavar="FILE")
-
-
-def run_key(arguments: argparse.Namespace, settings: Settings) -> None:
-    file, team = policy_file(settings), arguments.team
-    key, digest = new_key()
-    file.save(file.with_key(team, digest))
-    try:
-        print(f"{team or 'admin'}: {key}", flush=True)
-    except OSError as error:
-        lost = f"its hash is in {file.path}, where it is of no use"
-        raise CommandError(f"the key cannot be shown ({error.strerror}); {lost}") from None
-    notes = [f"Only its hash is in {file.path}, so it cannot be shown again."]
-    if team and file.policy.is_open:
-        notes.append("This is the first team: from now on, every call needs a key.")
-    elif team and team not in file.policy.teams:
-        likely = closest(team, file.policy.teams)
-        notes.append("The team is new" + (f", and is not '{likely}'." if likely else "."))
-    print(*notes, file=sys.stderr)
-
-
 # gateway check
 
 
@@ -198,9 +174,11 @@ def run_check(arguments: argparse.Namespace, settings: Settings) -> int:
 
 
 def add_schema_arguments(parser: argparse.ArgumentParser) -> None:
-    """The command takes no arguments."""
+    parser.add_argument("--format", choices=["json", "markdown"], default="json")
 
 
-def run_schema(arguments: argparse.Namespace, settings: Settings) -> None:
-    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-    print(json.dumps(dialect | PolicySpec.model_json_schema(), indent=2))
+def run_schema(arguments: argparse.Namespace, _settings: Settings) -> None:
+    if arguments.format == "markdown":
+        print(reference(), end="")
+    else:
+        print(json.dumps(PolicySpec.model_json_schema(), indent=2))

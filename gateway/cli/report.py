@@ -13,6 +13,7 @@ from rich.text import Text
 from gateway.cli.common import CommandError, duration_argument, where_nothing_was
 from gateway.cli.trials import read_trials
 from gateway.policy.loader import load_policy
+from gateway.reports import requests
 from gateway.reports.content import Table
 from gateway.reports.formats import FORMATS
 from gateway.reports.formatting import duration, percent, printable
@@ -50,7 +51,7 @@ def run_report(arguments: argparse.Namespace, settings: Settings) -> None:
     except PeriodError as error:
         arguments.usage_error(f"argument --{error.parameter}: {error.problem}")
     history = history_of(settings.for_demo() if arguments.demo else settings)
-    trials = [] if arguments.demo else read_trials(settings, arguments.team)
+    trials = read_trials(settings.for_demo() if arguments.demo else settings, arguments.team)
     policy = None if arguments.demo else settings.policy
     report = whole_report(ReportSources(history, policy, trials), period, arguments.team)
     if arguments.format != "table":
@@ -64,6 +65,43 @@ def run_report(arguments: argparse.Namespace, settings: Settings) -> None:
             console.print(where_nothing_was(history, arguments.team))
             if not arguments.demo and history_of(settings.for_demo()) != history:
                 console.print("For the demo's traffic, add --demo.")
+
+
+# gateway requests
+
+
+def add_requests_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--team")
+    add("--since", metavar="1h", help="a duration ago, a date, or a date and time")
+    add("--until", metavar="now")
+    add("--tz", metavar="UTC", help="the time zone, such as Europe/Berlin")
+    add("--key", metavar="NAME", help="as `gateway key TEAM --list` shows it")
+    add("--user", metavar="ID", help="the end user's id, as the client sent it")
+    add("--label")
+    add("--status", metavar="5xx", help="also 429, or ok, error, blocked or abandoned")
+    add("--slower-than", metavar="5s", help="by the time to the end of the answer")
+    add("--limit", metavar=str(requests.USUAL_LIMIT))
+    add("--format", choices=["table", "json"], default="table")
+    parser.set_defaults(usage_error=parser.error)
+
+
+def run_requests(arguments: argparse.Namespace, settings: Settings) -> None:
+    asked = {name: getattr(arguments, name) for name in requests.PARAMETERS}
+    try:
+        query, limit = requests.parse_search(asked, arguments.team)
+    except PeriodError as error:
+        arguments.usage_error(f"argument --{error.parameter.replace('_', '-')}: {error.problem}")
+    records, next_until = requests.find_requests(history := history_of(settings), query, limit)
+    if arguments.format == "json":
+        found = {"requests": msgspec.to_builtins(records), "next_until": next_until}
+        print(json.dumps(found, indent=2))
+        return
+    print_table(requests.requests_table(records, arguments.tz or "UTC"), plain_console())
+    if next_until:
+        print(f"For earlier ones, add --until {next_until!r}")
+    elif not records:
+        print("No request matches.", where_nothing_was(history, arguments.team))
 
 
 # gateway whatif

@@ -36,6 +36,9 @@ See where each team's time goes, at {url}/dashboard or with:
 
   {command} report --demo
 
+Within a minute, the trial of team simulated-faq passes and that of simulated-legal is stopped.
+Team simulated-documents shows what the scheduler gains for short chats.
+
 Chat at {url}/chat. With no key you see every team. To see what one team sees,
 sign in there or on the dashboard with its key: {keys}.
 

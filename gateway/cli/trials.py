@@ -22,10 +22,11 @@ from gateway.policy.match import matches_any
 from gateway.policy.problems import suggestion
 from gateway.policy.team_rule import REMOVE, diff_for_team, set_for_team
 from gateway.reports.formatting import printable
+from gateway.reports.states import Commands
 from gateway.reports.terminal import plain_console, print_trial
 from gateway.reports.trials import NO_TRIALS
 from gateway.settings import Settings
-from gateway.store.choice import open_store
+from gateway.store.choice import history_of, open_store
 from gateway.store.rows import RowStore, SqliteRows
 from gateway.trials.design import TrialDesigns
 from gateway.trials.ledger import LOCAL_STOPS, change_row, stored_runs
@@ -64,7 +65,12 @@ def run_trials(arguments: argparse.Namespace, settings: Settings) -> int:
         return _finish(arguments, settings)
     if arguments.restart is not None:
         return _restart(arguments, settings)
-    trials = read_trials(settings, arguments.team)
+    trials, commands = (
+        read_trials(settings, arguments.team),
+        Commands(settings.policy, history_of(settings)),
+    )
+    for trial in trials:
+        trial.command = commands.for_trial(trial)
     if arguments.format == "json":
         print(json.dumps({"trials": msgspec.to_builtins(trials)}, indent=2))
         return 0

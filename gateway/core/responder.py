@@ -131,7 +131,8 @@ class Responder:
             attempt.finish(error)
         if api:
             error = error_for(api, error, is_translated=is_translated)
-        record.error = error.code
+        call = self.exchange.call
+        record.error, record.fault = error.code, call.fault if call else None
         self._settle(error.status, "blocked" if error.code == BLOCKED else "error")
         if client.is_sending_body:
             return  # the server drops the connection, so the reply cannot pass for a whole one

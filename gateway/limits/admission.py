@@ -12,12 +12,13 @@ from gateway.http.cycle import DEPLOYMENT
 from gateway.limits.bodies import BodyBudget, Reservation
 from gateway.native import allow_thread_switch
 from gateway.policy.compiled import Caller, Policy, key_digest
+from gateway.records.search import user_hash
 from gateway.records.timeline import now
 from gateway.runtime.fairness import current_team
 from gateway.runtime.offload import READING, Offload
 from gateway.settings import KB, MB, Settings
 from gateway.upstream.headers import extend_via, forwarded_headers
-from gateway.wire.jsoncodec import decode_and_count
+from gateway.wire.jsoncodec import Json, decode_and_count
 from gateway.wire.large_json import AT_ONCE, check_values, decode_in_pieces
 from gateway.wire.request import Request
 from gateway.wire.responses.request import ResponsesRequest, ResponsesUtility
@@ -50,8 +51,8 @@ def identify(policy: Policy, headers: dict[bytes, bytes]) -> Caller:
     return policy.identify(keys[0] if keys else None)
 
 
-def calling_team(policy: Policy, headers: dict[bytes, bytes]) -> str:
-    if (team := identify(policy, headers).team) is None:
+def team_of(caller: Caller) -> str:
+    if (team := caller.team) is None:
         message = "An admin key only reads reports. Use a team's key to call a model."
         raise GatewayError(403, "team_key_required", message)
     return team
@@ -66,7 +67,9 @@ def authenticate(exchange: Exchange, settings: Settings) -> None:
             timeline.mark_estimated("backlog")
     via = extend_via(client.headers.get(b"via"), settings.instance)
     exchange.forwarded = forwarded_headers(client.headers, via)
-    team = client.job_of or calling_team(policy, client.headers)
+    if not (team := client.job_of):
+        caller = identify(policy, client.headers)
+        team, exchange.record.key = team_of(caller), caller.key
     spec = policy.team_specs.get(team)
     if spec is None and not policy.is_open:
         raise GatewayError(403, "team_removed", "The job's team is no longer in the policy.")
@@ -106,10 +109,20 @@ async def read_request(
         hold.take_for_values(len(body), values)
     exchange.request = request
     record.asked_model = request.model
+    if user := _end_user(request.body):
+        record.user = user_hash(user)
     record.streamed = will_stream and request.wants_stream
     client.watch()
     exchange.timeline.worked(started)
     return request
+
+
+def _end_user(body: Json) -> str | None:
+    """By OpenAI's two names for it, or by Anthropic's."""
+    user = body.get("safety_identifier") or body.get("user")
+    if user is None and isinstance(metadata := body.get("metadata"), dict):
+        user = metadata.get("user_id")
+    return str(user)[:1024] if isinstance(user, str | int) else None
 
 
 def _refuse_unread(exchange: Exchange, bodies: BodyBudget) -> None:

@@ -3,7 +3,7 @@
 import hashlib
 import struct
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Final, Protocol
 
@@ -19,7 +19,7 @@ Settle = Callable[[int], None]  # to be called with the tokens really used, once
 
 
 class Limiter(Protocol):
-    async def admit(self, name: str, limits: Limits, estimated_tokens: int) -> Settle:
+    def admit(self, name: str, limits: Limits, estimated_tokens: int) -> Awaitable[Settle]:
         """Raise a 429, or charge the request to the allowance with this name."""
 
 

@@ -56,6 +56,12 @@ def find_warnings(
                 at,
                 f"rule '{rule.name}' can never match: '{earlier.name}' comes first and covers it",
             )
+        elif hiding := _hiding_rule(rule, rules[:index]):
+            yield (
+                at,
+                f"rule '{hiding.name}' comes first and takes this team's requests for its models,"
+                f" so they escape the cap or moderation of '{rule.name}'; move this rule above it",
+            )
         for team in rule.match.team:
             taken[team if not is_glob(team) else "*"].append(rule)
         yield from _unreachable_effort(("rules", index), rule, models)
@@ -76,6 +82,39 @@ def find_backend_warnings(
         for name in backend.spec.keep_loaded:
             if name in models and (other := models[name].backend.name) != backend.name:
                 yield at, f"'{name}' is a model of backend '{other}', not of this one"
+
+
+def unpriced_in(policy: Policy) -> Iterator[Finding]:
+    """What a limit on spending could not count. Unlisted names are checked when asked for."""
+    for team in sorted(policy.limits_spend):
+        fixed = (model for model in policy.models.values() if model.spec.name or not model.is_glob)
+        if names := [m.name for m in fixed if policy.allows(team, m.name) and not m.is_priced]:
+            yield (
+                ("teams", team, "limits", "spend"),
+                f"cannot count '{names[0]}', which has no price; give that model a `price`, which"
+                " may be 0, or leave it out of the team's `models`",
+            )
+
+
+def team_warnings(policy: Policy) -> Iterator[Finding]:
+    for team in sorted(policy.restricted):
+        spec = policy.team_specs[team]
+        for name in spec.models:
+            if any(matches_any(listed, (name,)) or listed == name for listed in policy.models):
+                continue
+            at, is_served = ("teams", team, "models"), policy.default_backend or policy.lists(name)
+            if (
+                not is_glob(name)
+                and policy.lists(name)
+                and (own := policy.model(name).name) != name
+            ):
+                yield at, f"'{name}' is the backend's name for '{own}'; list that instead"
+            elif not (is_served or is_glob(name)) or closest(name, policy.models):
+                yield at, f"there is no model '{name}'{suggestion(name, policy.models)}"
+        passed = spec.pass_through.apis if spec.pass_through else ()
+        if team in policy.limits_spend and {"audio", "images", "vector_stores"} & set(passed):
+            said = "counts only tokens, and not what is billed by the minute, image or gigabyte"
+            yield ("teams", team, "limits", "spend"), said
 
 
 def _refused_batches(rules: tuple[Rule, ...], spec: PolicySpec) -> Iterator[Finding]:
@@ -119,6 +158,17 @@ def _covering_rule(
             if found is None:
                 return None
     return found
+
+
+def _hiding_rule(rule: Rule, earlier: tuple[Rule, ...]) -> Rule | None:
+    """A rule for every team and some models, which takes part of what a team's rule guards."""
+    is_a_teams_own = "*" in rule.match.model and "*" not in rule.match.team and not rule.conditions
+    for other in earlier if is_a_teams_own else ():
+        is_for_all = "*" in other.match.team and not (other.conditions or other.only_observes)
+        lacks_cap = rule.own.max_tokens and not other.levers.max_tokens
+        if is_for_all and (lacks_cap or (rule.own.moderation and not other.levers.moderation)):
+            return other
+    return None
 
 
 def _unreachable_effort(at: Location, rule: Rule, models: Mapping[str, Model]) -> Iterator[Finding]:

@@ -1,6 +1,8 @@
 """A policy ready for the request path: immutable, with every look-up a dictionary access."""
 
 import hashlib
+import re
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -22,6 +24,7 @@ from gateway.policy.match import (
     matches_any,
     names_model,
 )
+from gateway.policy.prices import listed_prices
 from gateway.policy.problems import Problem, closest
 from gateway.policy.profiles import Api, Profile, built_in_profile, known_kinds
 from gateway.policy.schema import BackendSpec, ModelSpec, PassThrough, SourceSpec, TeamSpec
@@ -40,10 +43,22 @@ _RETURNED_BY_ALL = (
 )
 
 
+def written_digest(text: str) -> bytes | None:
+    """The hash, if a key is written as one."""
+    hashed = re.fullmatch(r"(?i)sha256: *([0-9a-f]{64})", text)
+    return bytes.fromhex(hashed[1]) if hashed else None
+
+
+def fingerprint(digest: bytes) -> str:
+    """What a key with no name is called."""
+    return f"sha256:{digest.hex()[:8]}"
+
+
 @dataclass(frozen=True, slots=True)
 class Caller:
     team: str | None  # None for a key that is only an admin's
     is_admin: bool = False
+    key: str | None = None  # its name
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -90,6 +105,13 @@ class Model:
     def is_glob(self) -> bool:
         """Whether it stands for many names. A name such as `opus[1m]` stands only for itself."""
         return "*" in self.name or "?" in self.name
+
+    @cached_property
+    def is_priced(self) -> bool:
+        if not isinstance(self.price, str):
+            return self.price is not None
+        listed = listed_prices(self.price, time.time())
+        return listed is not None and listed[0] is not None
 
     @cached_property
     def is_free(self) -> bool:
@@ -305,6 +327,34 @@ class Policy:
         rules = enforced_rules(tuple(self.rules[place] for place in places), team)
         budgets = (rule.levers.budget for rule in rules)
         return max((budget.ttft for budget in budgets if budget and budget.ttft), default=None)
+
+    @cached_property
+    def limits_spend(self) -> frozenset[str]:
+        """The teams that have a limit on spending."""
+        return frozenset(n for n, t in self.team_specs.items() if t.limits and t.limits.spend)
+
+    @cached_property
+    def restricted(self) -> frozenset[str]:
+        """The teams that may not use every model."""
+        listing = (name for name, team in self.team_specs.items() if "*" not in team.models)
+        return self.limits_spend.union(listing)
+
+    def allows(self, team: str | None, name: str) -> bool:
+        spec = self.team_specs.get(team or "")
+        return spec is None or name in spec.models or matches_any(name, spec.models)
+
+    def refusal_of(self, team: str, model: Model) -> GatewayError | None:
+        """Why the team may not use this model, if it may not."""
+        if team not in self.restricted:
+            return None
+        which = f"the model {model.name[:256]!r}" if model.name else "a model that is not named"
+        if not self.allows(team, model.name):
+            message = f"Your team may not use {which}. GET /v1/models lists those that it may."
+            return GatewayError(403, "model_not_allowed", message, param="model")
+        if team in self.limits_spend and not model.is_priced:
+            message = f"Your team has a limit on spending, and the policy has no price for {which}."
+            return GatewayError(403, "model_not_allowed", message, param="model")
+        return None
 
     def passes(self, team: str, api: str | None) -> bool:
         return team in self.pass_through and api in self.pass_through[team].apis

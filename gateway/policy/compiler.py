@@ -11,8 +11,24 @@ from typing import Any
 from pydantic import SecretStr
 
 from gateway.policy.catalog import with_key
-from gateway.policy.checks import escapes_in, find_backend_warnings, find_notes, find_warnings
-from gateway.policy.compiled import Backend, Caller, Model, Policy, Rule, key_digest
+from gateway.policy.checks import (
+    escapes_in,
+    find_backend_warnings,
+    find_notes,
+    find_warnings,
+    team_warnings,
+    unpriced_in,
+)
+from gateway.policy.compiled import (
+    Backend,
+    Caller,
+    Model,
+    Policy,
+    Rule,
+    fingerprint,
+    key_digest,
+    written_digest,
+)
 from gateway.policy.document import Document
 from gateway.policy.guards import control_of, faults_of_trial, sets_cap, with_trial_levers_named
 from gateway.policy.levers import Levers, ObservingLevers
@@ -67,6 +83,10 @@ class _Compiler:
             is_open=not spec.teams,
             warnings=tuple(self._document.problem(at, text, "warning") for at, text in warnings),
         )
+        if unpriced := [self._document.problem(at, text) for at, text in unpriced_in(policy)]:
+            raise PolicyError(unpriced)
+        about_teams = (self._document.problem(*found, "warning") for found in team_warnings(policy))
+        policy = replace(policy, warnings=(*policy.warnings, *about_teams))
         escapes = list(escapes_in(policy))
         if refused := [self._document.problem(e.at, e.text) for e in escapes if e.is_refused]:
             raise PolicyError(refused)
@@ -205,20 +225,22 @@ class _Compiler:
         for team, spec in self._spec.teams.items():
             if spec.report and not spec.webhook:
                 self._error(("teams", team, "report"), "needs a `webhook` to be sent to")
+            names = [key.name for key in spec.keys]
             for index, key in enumerate(spec.keys):
-                at = ("teams", team, "keys", index)
-                holder = callers.setdefault(self._digest(at, key), Caller(team)).team
-                if holder != team:
+                digest = self._digest(at := ("teams", team, "keys", index), key.key)
+                caller = Caller(team, key=key.name or fingerprint(digest))
+                if (holder := callers.setdefault(digest, caller).team) != team:
                     self._error(at, f"team '{holder}' has the same key; a key names one team")
+                if key.name and key.name in names[:index]:
+                    self._error((*at, "name"), "another of the team's keys has the same name")
         for index, key in enumerate(self._spec.admin_keys if self._spec.teams else ()):
-            digest = self._digest(("admin_keys", index), key)
-            callers[digest] = Caller(callers.get(digest, Caller(None)).team, is_admin=True)
+            digest = self._digest(("admin_keys", index), key.key)
+            callers[digest] = replace(callers.get(digest, Caller(None)), is_admin=True)
         return callers
 
     def _digest(self, at: Location, key: SecretStr) -> bytes:
-        text = key.get_secret_value()
-        if hashed := re.fullmatch(r"(?i)sha256: *([0-9a-f]{64})", text):
-            return bytes.fromhex(hashed[1])
+        if digest := written_digest(text := key.get_secret_value()):
+            return digest
         if text.lower().startswith("sha256:"):
             self._error(at, "sha256: must be followed by 64 hexadecimal digits")
         elif re.fullmatch(r"\$\{?[A-Z_][A-Z0-9_]*|\$\{.*\}|%[A-Z_][A-Z0-9_]*%", text):

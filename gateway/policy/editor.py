@@ -111,6 +111,31 @@ class PolicyText:
         text = own.text if own.get(path) is None else own._remove(path)
         return self._checked(text, {section: rest})
 
+    def remove_item(self, path: Location, index: int) -> "PolicyText":
+        """Take an item out of the list at `path`, which may be a single value."""
+        path, old = self._to_edit(path), self.get(path)
+        rest = [item for at, item in enumerate(old) if at != index] if isinstance(old, list) else []
+        own = self._unshared([(*path, index)] if rest else [], whole=True)
+        reached, _, _, node = own._reach(path)
+        if not (rest and reached == path and node and node.kind == "list"):
+            return self.set(path, rest)
+        item, last = node.children[index], node.children[-1]
+        if not node.is_flow:
+            start = own.text.rindex("-", 0, item.start)
+        elif item is last:
+            start = node.children[-2].end
+        else:
+            start = item.start
+        end = node.children[index + 1].start if node.is_flow and item is not last else item.end
+        text = own._spliced(own._replaced(start, end, "", item.column))
+        before, after = text[:start], text[start:]
+        if not node.is_flow and after.lstrip(" ")[:1] in ("", "\r", "\n"):  # its line is now empty
+            text = before.rstrip(" ").removesuffix("\n").removesuffix("\r") + after.lstrip(" ")
+        try:
+            return self._checked(text, {path: rest})
+        except EditError:
+            return self.set(path, rest)
+
     def _checked(self, text: str, values: Mapping[Location, Any]) -> "PolicyText":
         """Parse the edited text. Raises EditError unless exactly these values have changed."""
         first_path, expected = next(iter(values)), self.root.data()

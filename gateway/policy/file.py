@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import secrets
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
@@ -12,13 +13,15 @@ from typing import Any
 from gateway.policy.compiled import Policy, key_digest
 from gateway.policy.editor import EditError, PolicyText
 from gateway.policy.loader import parse_policy, read_policy_file
-from gateway.policy.problems import Location, path_of
+from gateway.policy.problems import Location, PolicyError, path_of
 from gateway.policy.yaml_tree import Written, in_block, in_flow
 from gateway.runtime.files import write_whole
 from gateway.settings import Settings
 
 # These keep a byte order mark as a character, so that it is written back.
 _KEEPING_THE_MARK = {"utf-8-sig": "utf-8", "utf-16": "utf-16-{}", "utf-32": "utf-32-{}"}
+
+_UNSET = re.compile(r"the environment variable \w+ is (not set|empty)")
 
 _COMMENTS = {
     "backends": "The servers that answer. A secret is read from the environment, by its name.",
@@ -42,18 +45,24 @@ version: 1
 class PolicyFile:
     """A policy file as it was when it was opened. Raises PolicyError unless it is valid."""
 
-    def __init__(self, path: Path, settings: Settings) -> None:
+    def __init__(self, path: Path, settings: Settings, *, needs_variables: bool = True) -> None:
+        """Without `needs_variables`, a file whose variables are not set can be edited as text."""
         self.path = path
         self._settings = settings
         self._content = content = read_policy_file(path, settings.max_policy_size)
-        self.policy = parse_policy(content, path, settings)
+        try:
+            self.policy, self._is_compiled = parse_policy(content, path, settings), True
+        except PolicyError as error:
+            if needs_variables or not all(_UNSET.search(each.message) for each in error.problems):
+                raise
+            self._is_compiled = False
         found, order = json.detect_encoding(content), "le" if content[0] == 0xFF else "be"
         self._encoding = _KEEPING_THE_MARK.get(found, found).format(order)
         self.text = PolicyText(content.decode(self._encoding, "surrogateescape"))
-        self._compiled = self.text, self.policy
+        self._compiled = (self.text, self.policy) if self._is_compiled else None
 
     def compile(self, edited: PolicyText) -> Policy:
-        if self._compiled[0] is not edited:
+        if self._compiled is None or self._compiled[0] is not edited:
             policy = parse_policy(self._encoded(edited), self.path, self._settings)
             self._compiled = edited, policy
         return self._compiled[1]
@@ -61,7 +70,7 @@ class PolicyFile:
     def verify(self, edited: PolicyText, may_differ: Collection[Location]) -> None:
         """Raises EditError if the edit changes the meaning of any other part of the policy."""
         before, after = (
-            [entry for entry in _meaning(policy) if entry[0] not in may_differ]
+            [entry for entry in meaning_of(policy) if entry[0] not in may_differ]
             for policy in (self.policy, self.compile(edited))
         )
         for old, new in itertools.zip_longest(before, after):
@@ -69,19 +78,10 @@ class PolicyFile:
                 part = path_of((old or new)[0])
                 raise EditError(f"The edit would also change {part}, so make it by hand.")
 
-    def with_key(self, team: str | None, key_hash: str) -> PolicyText:
-        """The text with one more key for a team, which may be new. With no team, for an admin."""
-        place = ("teams", team, "keys") if team else ("admin_keys",)
-        edited = self.text.insert(place, None, key_hash)
-        is_new = team and team not in self.policy.teams
-        own = [place, place[:2]] if is_new else [place]
-        # Admins' keys count only once there is a team.
-        self.verify(edited, [*own, ("admin_keys",)] if self.policy.is_open else own)
-        return edited
-
     def save(self, edited: PolicyText) -> None:
         """Write the file atomically, and only if nobody has edited it since it was opened."""
-        self.compile(edited)
+        if self._is_compiled:
+            self.compile(edited)
         try:
             write_whole(self.path, [self._encoded(edited)], must_hold=self._content)
         except OSError as error:
@@ -91,7 +91,7 @@ class PolicyFile:
         return edited.text.encode(self._encoding, "surrogateescape")
 
 
-def _meaning(policy: Policy) -> Iterator[tuple[Location, object]]:
+def meaning_of(policy: Policy) -> Iterator[tuple[Location, object]]:
     """Each part of a compiled policy, sorted by name except for the rules, whose order matters."""
     for name in sorted(policy.backends):
         yield ("backends", name), policy.backends[name].spec
@@ -125,13 +125,19 @@ class PolicyDraft:
 
     sections: dict[str, Any]
     team_limits: dict[str, Any] = field(default_factory=dict)
+    shared_spend: dict[str, Any] | None = None  # a limit that the teams get equal parts of
+    team_models: dict[str, list[str]] = field(default_factory=dict)  # for teams that have a list
     # each with an example value, for `check`
     variables: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
     def text(self, team_hashes: dict[str, str], admin_hash: str) -> str:
-        limits = {"limits": self.team_limits} if self.team_limits else {}
-        teams = {team: {"keys": [digest]} | limits for team, digest in team_hashes.items()}
+        limits, teams = dict(self.team_limits), dict[str, dict[str, Any]]()
+        if spend := self.shared_spend:
+            limits["spend"] = spend | {"amount": round(spend["amount"] / len(team_hashes), 6)}
+        for team, digest in team_hashes.items():
+            own = {"keys": [digest], "models": self.team_models.get(team), "limits": limits}
+            teams[team] = {key: value for key, value in own.items() if value}
         sections, text = self.sections | {"teams": teams, "admin_keys": [admin_hash]}, _HEAD
         for name, comment in _COMMENTS.items():
             value = sections.get(name)

@@ -1,5 +1,9 @@
-"""Reading a LiteLLM proxy's config as a policy. What is not carried over is listed by its line."""
+"""Reading a LiteLLM proxy's config as a policy. What is not carried over is listed by its line.
 
+A guard that cannot be carried over is an error, or the policy would allow what was forbidden.
+"""
+
+import math
 import re
 from collections import defaultdict
 from collections.abc import Collection
@@ -30,6 +34,15 @@ _PRICES = {
     "cached": "cache_read_input_token_cost",
     "cache_write": "cache_creation_input_token_cost",
 }
+_PERIODS = {"24h": "day", "1d": "day", "7d": "week", "1w": "week", "30d": "month", "1mo": "month"}
+_PERIODS |= {"daily": "day", "weekly": "week", "monthly": "month"}
+_GUARD = re.compile(
+    r"budget|guardrail|(^|_)(allowed|blocked|banned|enforced)_|^enforce_|custom_auth|^enable_jwt_auth$"
+    r"|^team_id$|^default_team_settings$|^upperbound_key|_(rpm|tpm)_limit$"
+)
+_GUARDING_CALLBACK = re.compile(
+    r"presidio|moderation|guard|lakera|injection|hide_secrets|banned|blocked"
+)
 _LIMITS = {"rpm": "requests_per_minute", "tpm": "tokens_per_minute"}
 
 
@@ -52,6 +65,9 @@ class _Deployment(NamedTuple):
     price: dict[str, float]
     limits: dict[str, float | None]
     timeouts: dict[str, str]
+    order: float  # the lowest takes the traffic
+    facts: dict[str, str]  # more keys of its model
+    access_groups: list[str]
 
 
 class _Importer:
@@ -84,8 +100,13 @@ class _Importer:
                 ]
             )
         self._draft.sections["default_backend"] = False
-        for name, deployments in groups.items():
-            self._add_group(name, deployments)
+        # Of two globs the first wins here, and in LiteLLM the more specific.
+        by_reach = sorted(
+            groups.items(), key=lambda group: 1 / len(group[0]) if "*" in group[0] else 0
+        )
+        for name, deployments in by_reach:
+            self._add_group(name, sorted(deployments, key=lambda deployment: deployment.order))
+        self._add_budget()
         self._add_limits([deployment for group in groups.values() for deployment in group])
         defaults: dict[str, Any] = {}
         # The router's own settings come last, since they win in LiteLLM too.
@@ -98,10 +119,36 @@ class _Importer:
             if own
         ]
         self._draft.sections |= {"defaults": defaults, "rules": rules}
+        self._refuse_lost_guards()
         for at in self._root.left_over():
             self._add_note(at, "was not carried over")
         self._draft.notes = list(map(str, sorted(self._notes, key=lambda note: note.line or 0)))
         return self._draft
+
+    def _add_budget(self) -> None:
+        amount, duration = (
+            self._settings.number("max_budget"),
+            self._settings.take("budget_duration"),
+        )
+        if not amount:  # to LiteLLM, 0 is no budget
+            return
+        if not (per := _PERIODS.get((duration or "").strip().lower())):
+            said = "needs a budget_duration of 1d, 7d or 30d, since a limit is for such a period"
+            raise self._settings.error("max_budget", said)
+        self._draft.shared_spend = {"amount": amount, "per": per}
+        said = f"was for the whole proxy, so the teams get equal parts of it for each {per}"
+        self._add_note((*self._settings.at, "max_budget"), said)
+
+    def _refuse_lost_guards(self) -> None:
+        lost = [at for at in self._root.left_over() if _GUARD.search(str(at[-1]))]
+        if _GUARDING_CALLBACK.search(str(self._settings.peek("callbacks"))):
+            lost.append((*self._settings.at, "callbacks"))
+        said = (
+            "is a guard that cannot be carried over; remove it from a copy of the config, and put"
+            " its like in the policy if you still need it"
+        )
+        if lost:
+            raise PolicyError(self._document.problem(at, said) for at in lost)
 
     def _deployment(self, entry: Fields) -> _Deployment | None:
         given, info = entry.section("litellm_params"), entry.section("model_info")
@@ -119,7 +166,11 @@ class _Importer:
             self._add_note((*given.at, "model"), f"{why}, so this model was not carried over")
             entry.discard()
             return None
-        endpoint = self._endpoints.of(given, provider, name)
+        endpoint, facts = self._endpoints.of(given, provider, name), {}
+        if name.startswith("responses/"):  # LiteLLM then calls that API for every client
+            name, facts["apis"] = name.removeprefix("responses/"), "responses"
+        if base := info.take("base_model") or given.take("base_model"):
+            facts["base_model"] = base.removeprefix(f"{seller}/")
         if endpoint.note:
             self._add_note((*given.at, "model"), endpoint.note)
         is_elsewhere = seller == "openai" and not is_openai(endpoint.url.text)
@@ -156,6 +207,9 @@ class _Importer:
             {ours: round(found[0] * 1e6, 6) for ours, found in known.items() if found},
             {ours: given.number(key) or entry.number(key) for key, ours in _LIMITS.items()},
             {key: f"{seconds:g}s" for key, seconds in timeouts.items() if seconds},
+            math.inf if (order := given.number("order")) is None else order,
+            facts,
+            [str(group) for group in info.take("access_groups", list) or ()],
         )
 
     def _url(self, endpoint: ModelEndpoint, seller: str) -> str:
@@ -188,26 +242,38 @@ class _Importer:
         """Deployments that differ only in their address are replicas, and others are fallbacks."""
         alike: defaultdict[str, list[_Deployment]] = defaultdict(list)
         for deployment in deployments:
-            alike[repr((deployment.name, deployment.server))].append(deployment)
-        if "*" in name or "*" in deployments[0].name:
-            self._add_wildcard(name, self._backend(next(iter(alike.values()))))
+            alike[repr((deployment.name, deployment.server, deployment.order))].append(deployment)
+        for group in {group for deployment in deployments for group in deployment.access_groups}:
+            self._draft.team_models.setdefault(group, []).append(name)
+        if name == "*" or "*" in deployments[0].name:
+            self._add_wildcard(name, next(iter(alike.values())))
             return
-        names = []
+        names: list[str] = []
         for replicas in alike.values():
             first = replicas[0]
-            names.append(own := _unused(name, self._models))
-            self._models[own] = {"backend": self._backend(replicas)}
+            names.append(own := _unused(name.replace("*", "any") if names else name, self._models))
+            self._models[own] = {"backend": self._backend(replicas)} | first.facts
+            for models in self._draft.team_models.values():  # so that its teams can fall back
+                models += [own] * (own != name and name in models)
             self._models[own] |= {"name": first.name} if first.name != own else {}
             self._models[own] |= {"price": first.price} if "input" in first.price else {}
         self._levers[name] |= deployments[0].timeouts
         if names[1:]:
             self._levers[name]["fallback"] = names[1:]
-            said = (
-                "differ in name or key, so the first takes the traffic and the others are fallbacks"
-            )
+            said = "differ in name, key or order, so those after the first are its fallbacks"
             self._add_note(("model_list",), f"the deployments of '{shown(name)}' {said}")
 
-    def _add_wildcard(self, name: str, backend: str) -> None:
+    def _add_wildcard(self, name: str, replicas: list[_Deployment]) -> None:
+        backend, first = self._backend(replicas), replicas[0]
+        if name != "*" and name == first.name:  # each name goes on as the client wrote it
+            self._models[name] = {"backend": backend} | first.facts
+            return
+        if name == "*" and "*" not in first.name:
+            self._models[name] = {"backend": backend, "name": first.name} | first.facts
+            return
+        if name != "*" and first.name == "*" and "/" not in name:
+            self._models[name] = {"backend": backend} | first.facts
+            return
         if self._draft.sections["default_backend"] is False:
             self._draft.sections["default_backend"] = backend
             said = "became default_backend, which gets every unlisted name as the client wrote it"

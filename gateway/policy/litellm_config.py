@@ -93,6 +93,9 @@ class Fields:
             raise self.error(key, f"should be {'a list' if kind is list else 'a single value'}")
         return value
 
+    def peek(self, key: str) -> Any:
+        return self._values.get(key)
+
     def number(self, key: str) -> float | None:
         text = self.take(key)
         if text is not None and not re.fullmatch(r"\d[\d_]{0,15}(\.\d+)?([eE]-\d\d?)?", text):

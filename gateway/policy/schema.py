@@ -6,7 +6,14 @@ from datetime import datetime
 from typing import Annotated, Any, Literal
 
 from cronsim import CronSim, CronSimError
-from pydantic import AfterValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    model_serializer,
+    model_validator,
+)
 
 from gateway.policy.addresses import Url
 from gateway.policy.headers import HeaderGlobs, Headers
@@ -25,6 +32,7 @@ from gateway.policy.values import (
     Named,
     OnOrOff,
     OrOff,
+    SchemaAlso,
     Secret,
     Section,
     Share,
@@ -164,15 +172,53 @@ class ModelSpec(_CallSpec):
     """US dollars per million tokens, in place of the built-in table's."""
 
 
+class Spend(Section):
+    amount: Annotated[float, Field(ge=0, le=1e12, allow_inf_nan=False)]
+    """In US dollars. Past it, the team's requests get a 429 until the next period."""
+    per: Keyword[Literal["day", "week", "month"]]
+    """The period, by the UTC calendar. A week begins on Monday."""
+
+
 class Limits(Section):
     requests_per_minute: OrOff[Count] = None
+    """The most requests in a minute."""
     tokens_per_minute: OrOff[Count] = None
+    """The most tokens in a minute, in and out."""
     concurrent: OrOff[Count] = None
+    """The most requests in progress at once."""
+    spend: OrOff[Spend] = None
+    """The most that the team's calls may cost, with those that the gateway makes for it."""
+
+
+class KeySpec(Section):
+    name: Name | None = None
+    """Shown in records, and used to revoke the key."""
+    key: Secret
+    """In the clear, or as `sha256:HEX`."""
+
+    @model_serializer
+    def _masked(self) -> str | dict[str, str]:
+        """A key with no name counts towards the policy's hash as it did when none had one."""
+        return {"name": self.name} if self.name else "**********"
+
+
+def _as_keys(value: object) -> object:
+    entries = [value] if isinstance(value, dict) else value
+    if isinstance(entries, list | tuple):
+        return [entry if isinstance(entry, dict) else {"key": entry} for entry in entries]
+    return [{"key": value}] if isinstance(value, str) else value
+
+
+Keys = Annotated[
+    Many[Annotated[KeySpec, SchemaAlso({"type": "string"})]], BeforeValidator(_as_keys)
+]
 
 
 class TeamSpec(Section):
-    keys: Many[Secret]
-    """The team's keys, each in the clear or as `sha256:HEX`. With none, it is locked out."""
+    keys: Keys
+    """The team's keys, each by itself or as `{name, key}`. With none, it is locked out."""
+    models: Many[Name] = ("*",)
+    """The models that the team may use, by name or glob. Routing and fallback keep to them too."""
     priority: Keyword[Literal["interactive", "batch"]] = "interactive"
     limits: OrOff[Limits] = None
     webhook: OrOff[Webhook] = None
@@ -223,7 +269,7 @@ class PolicySpec(Section):
     """Serves names that are not listed. Implied with one backend; `false` refuses them."""
     teams: Named[TeamSpec] = Field(default_factory=dict)
     """Who may call. With no teams, everyone is team `default`."""
-    admin_keys: Many[Secret] = ()
+    admin_keys: Keys = ()
     """Keys that read every team's reports."""
     sources: Named[SourceSpec] = Field(default_factory=dict)
     """Where retrieval searches."""

@@ -232,14 +232,14 @@ def diff_for_team(before: PolicyText, after: PolicyText, team: str | None, file:
     old, new = (_lines(policy.text) for policy in (before, after))
     shown_old, shown_new = (_lines(_masked(policy, team)) for policy in (before, after))
     lines = [f"--- {file}", f"+++ {file}"]
-    for i, old_end, j, new_end in _hunks(old, new):
+    for i, old_end, j, new_end in hunks(old, new):
         lines.append(f"@@ -{_range(i, old_end)} +{_range(j, new_end)} @@")
         lines += [f"-{line}" for line in shown_old[i:old_end]]
         lines += [f"+{line}" for line in shown_new[j:new_end]]
     return "\n".join(lines).encode(errors="replace").decode() + "\n"
 
 
-def _hunks(old: list[str], new: list[str]) -> Iterator[tuple[int, int, int, int]]:
+def hunks(old: list[str], new: list[str]) -> Iterator[tuple[int, int, int, int]]:
     """Each run of changed lines, as its start and end in `old` and then in `new`.
 
     difflib takes quadratic time when changes are many. So, as in a patience diff, lines that occur

@@ -150,7 +150,7 @@ def _beside_the_policy(value: object, info: ValidationInfo) -> Path:
     return folder / os.path.expanduser(value)  # noqa: PTH111 (Path's version raises on ~nobody)
 
 
-class _SchemaAlso:
+class SchemaAlso:
     """Tells editors of a second form that a validator accepts."""
 
     def __init__(self, other: dict[str, Any] | None) -> None:
@@ -162,12 +162,12 @@ class _SchemaAlso:
 
 
 Keyword = Annotated[T, BeforeValidator(_lower_case)]
-Many = Annotated[tuple[T, ...], BeforeValidator(_as_tuple), _SchemaAlso(None)]
+Many = Annotated[tuple[T, ...], BeforeValidator(_as_tuple), SchemaAlso(None)]
 Listed = Annotated[tuple[T, ...], BeforeValidator(_as_tuple)]
 Named = Annotated[dict[str, T], BeforeValidator(_as_mapping)]
 # A lever that `false` turns off, and one that `true` also turns on with its defaults.
-OrOff = Annotated[T | None, BeforeValidator(_off_is_none), _SchemaAlso({"const": False})]
-OnOrOff = Annotated[T | None, BeforeValidator(_on_is_empty), _SchemaAlso({"type": "boolean"})]
+OrOff = Annotated[T | None, BeforeValidator(_off_is_none), SchemaAlso({"const": False})]
+OnOrOff = Annotated[T | None, BeforeValidator(_on_is_empty), SchemaAlso({"type": "boolean"})]
 
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 Pattern = Annotated[str, Field(min_length=1), AfterValidator(_compiles)]

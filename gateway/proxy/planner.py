@@ -33,7 +33,7 @@ from gateway.upstream.health import TeamTimeout
 from gateway.wire.apis import TOKEN_COUNTS
 from gateway.wire.conversation import Conversation
 from gateway.wire.features import fields_used, path_of
-from gateway.wire.paths import overlaid
+from gateway.wire.paths import objects_in, overlaid
 from gateway.wire.request import Generation, Request
 from gateway.wire.translate.table import for_backend, is_redrafted, serves
 
@@ -72,6 +72,8 @@ class Planner:
         `holder` is another model, which has stored the conversation that the request continues.
         """
         record, headers = timeline.record, headers or {}
+        if team in policy.restricted:
+            _check_allowed(policy, team, holder or model, request)
         _check_api(model, request)
         plan = Plan(policy, team, levers, model, request, record.levers, record.reasons, headers)
         if levers.mode == "observe":
@@ -111,6 +113,8 @@ class Planner:
 
     def avoids(self, plan: Plan[Request], model: Model) -> str | None:
         """Why a lever should not send the request to this model just now, if there is a reason."""
+        if plan.team in plan.policy.restricted and plan.policy.refusal_of(plan.team, model):
+            return f"the team may not use '{model.name}'"
         if ROUTE in self.refusals.of(plan, model):
             return f"'{model.name}' has lately refused such requests"
         if model is not plan.origin.model and self._is_out(model, team_timeout_of(plan)):
@@ -232,6 +236,8 @@ def _continue_on(plan: Plan[Request], holder: Model) -> None:
 
 
 def _move_to(plan: Plan[Request], target: Model) -> None:
+    if refusal := plan.policy.refusal_of(plan.team, target):
+        raise refusal
     _check_api(target, plan.request)
     if chat := plan.as_conversation():
         room = answer_tokens_on(target, chat)
@@ -239,6 +245,19 @@ def _move_to(plan: Plan[Request], target: Model) -> None:
             raise GatewayError(400, "unfit_model", f"'{target.name}' {why_not}")
         move(chat, target)
     plan.model = target
+
+
+def _check_allowed(policy: Policy, team: str, model: Model, request: Request) -> None:
+    """OpenRouter's `models` and Anthropic's `fallbacks` name others that may answer instead."""
+    body, models = request.body, [model] if model.name or isinstance(request, Generation) else []
+    others = [entry.get("model") for entry in objects_in(body.get("fallbacks"))]
+    others += body["models"] if isinstance(body.get("models"), list) else []
+    models += [policy.served_by(model.backend, str(name)[:256]) for name in others[:100] if name]
+    for each in models:
+        if refusal := policy.refusal_of(team, each):
+            raise refusal
+    if len(others) > 100 or (body.get("fallbacks") and not isinstance(body["fallbacks"], list)):
+        raise bad_field("fallbacks", "must be a short list of models that your team may use")
 
 
 def _check_api(model: Model, request: Request) -> None:

@@ -1,25 +1,19 @@
-"""What calls cost, and what each lever saved or added, in US dollars.
+"""What calls cost, and what each lever saved or added, in US dollars."""
 
-Records are summarised in a child process, so a server never loads the table of prices.
-"""
-
-import functools
 from collections import defaultdict
 from collections.abc import Iterator
-from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from gateway.policy.prices import listed_prices
 from gateway.records import measures
 from gateway.records.record import Price, Record
 
 # The names of the sums.
 SPENT, EXTRA, PRICED, BY_LEVER = "spent", "spent_extra", "priced", "spent_by."
 
-_TABLE_KEYS = "input_mtok cache_read_mtok cache_write_mtok output_mtok cache_write_1h_mtok".split()
 # What the providers charge in general, for a price that the table does not give.
 _TIER_FACTORS = {"fast": 2.0, "priority": 2.0, "flex": 0.5, "batch": 0.5}
 _LONG_WRITE_FACTORS = {"1h": 2.0, "12h": 2.5}  # of the price of input
-_PRICE_STEP_S = 1800  # some prices depend on the time of day
 
 
 class _Rates(NamedTuple):
@@ -41,13 +35,9 @@ def cost_sums(records: list[Record]) -> dict[str, float]:
     """The sums of cost for a rollup. A record with no price or no token count adds nothing."""
     sums: defaultdict[str, float] = defaultdict(float)
     for record in records:
-        tokens = record.replayed_tokens[0] if record.replayed_tokens else _input_of(record)
-        if tokens is None or not (rates := _rates(record.price, record.at, tokens, record.tier)):
+        if not (rates := _rates_of(record)):
             continue
-        spent = 0.0 if record.replayed else _cost_of_call(record, rates)
-        extra = spent if record.spent_on else 0.0
-        if record.hedged:  # the call that lost had read its input, and was closed
-            spent += (extra := rates.of(tokens))
+        spent, extra = _spent(record, rates)
         sums[SPENT] += spent
         sums[EXTRA] += extra
         sums[PRICED] += measures.is_request(record) and record.outcome in ("ok", "abandoned")
@@ -58,11 +48,30 @@ def cost_sums(records: list[Record]) -> dict[str, float]:
     return sums
 
 
+def cost_of_record(record: Record) -> float:
+    rates = _rates_of(record)
+    return _spent(record, rates)[0] if rates else 0.0
+
+
+def _rates_of(record: Record) -> _Rates | None:
+    tokens = record.replayed_tokens[0] if record.replayed_tokens else _input_of(record)
+    return None if tokens is None else _rates(record.price, record.at, tokens, record.tier)
+
+
+def _spent(record: Record, rates: _Rates) -> tuple[float, float]:
+    """In all, and the part of that which no client asked for."""
+    spent = 0.0 if record.replayed else _cost_of_call(record, rates)
+    if record.hedged:  # the call that lost had read its input, and was closed
+        extra = rates.of(_input_of(record) or 0)
+        return spent + extra, extra
+    return spent, spent if record.spent_on else 0.0
+
+
 def fast_tier_factor(record: Record) -> float | None:
     """How many times as much this call would cost on the fast tier, if the table lists one."""
-    price, at, tokens = record.price, _step_of(record.at), record.input_tokens or 0
+    price, at, tokens = record.price, record.at, record.input_tokens or 0
     tiers = ("priority", "fast") if isinstance(price, str) else ()
-    tier = next((tier for tier in tiers if _listed(price, at, tier)), None)
+    tier = next((tier for tier in tiers if listed_prices(str(price), at, tier)), None)
     usual, fast = (_rates(price, at, tokens, each) for each in (None, tier))
     if not (tier and usual and fast and (usual_cost := _cost_of_call(record, usual))):
         return None
@@ -115,40 +124,19 @@ def _lever_effects(record: Record, rates: _Rates) -> Iterator[tuple[str, float]]
 def _rates(
     price: Price | None, at: float, input_tokens: int, tier: str | None = None
 ) -> _Rates | None:
+    if isinstance(price, tuple) and not tier:
+        return _Rates(*price)
     listed: tuple[Any, ...] | None = None
     if tier and isinstance(price, str):
-        listed = _listed(price, _step_of(at), tier)
+        listed = listed_prices(price, at, tier)
     factor = 1 if listed else _TIER_FACTORS.get(tier or "", 1)
     if not listed:
-        listed = _listed(price, _step_of(at), None) if isinstance(price, str) else price
+        listed = listed_prices(price, at) if isinstance(price, str) else price
     if listed is None or listed[0] is None:
         return None
     fresh, cached, written, output, *long = (_at_length(rate, input_tokens) for rate in listed)
     given = [fresh if rate is None else rate for rate in (fresh, cached, written)]
     return _Rates(*((rate or 0) * factor for rate in (*given, output, *long)))
-
-
-def _step_of(at: float) -> int:
-    return int(at // _PRICE_STEP_S) * _PRICE_STEP_S
-
-
-@functools.lru_cache(4096)
-def _listed(name: str, at: int, tier: str | None) -> tuple[Any, ...] | None:
-    """A model's prices in the table that ships with genai-prices. Nothing is downloaded."""
-    from genai_prices.data_snapshot import get_snapshot
-
-    provider, _, model = name.partition("/")
-    try:
-        _, found = get_snapshot().find_provider_model(model, None, provider, None)
-    except LookupError:
-        return None
-    # The table names a tier under each provider's own field.
-    context = dict.fromkeys(("service_tier", "speed", "processing"), tier) if tier else {}
-    variants = found.price_variants or ()
-    if tier and not any(variant.when.items() <= context.items() for variant in variants):
-        return None
-    prices = found.get_prices(datetime.fromtimestamp(at, UTC), context)
-    return tuple(getattr(prices, key, None) for key in _TABLE_KEYS)
 
 
 def _at_length(rate: Any, input_tokens: int) -> float | None:

@@ -19,6 +19,19 @@ _TEAM = re.compile(rb'"team": ?("(?:[^"\\]|\\.)*")')
 
 _random = random.Random()  # an id is useless without its team's key, so it need not be secret
 
+# What a backend's error was about. Its own words are not kept, since they can quote the prompt.
+FAULTS = {
+    "unreachable": "cannot be reached",
+    "broke_off": "closed the connection before its answer was complete",
+    "timeout": "did not answer in time",
+    "out_of_memory": "is out of memory",
+    "no_credit": "says that the account has no credit left",
+    "bad_key": "refuses the gateway's own key for it, so check its `api_key`",
+    "rate_limit": "is limiting the gateway's rate",
+    "overloaded": "is overloaded or still starting",
+    "server_error": "reports an error of its own, which its log will explain",
+}
+
 Outcome = Literal["ok", "error", "blocked", "abandoned"]
 # Per million tokens of input, cached input, cache writes and output; or `provider/model`.
 Price = tuple[float, float, float, float] | str
@@ -36,6 +49,8 @@ class Record(msgspec.Struct, omit_defaults=True, gc=False):
     route: str
     policy: str
     team: str | None = None
+    key: str | None = None  # the name of the team's key, or the start of its hash
+    user: str | None = None  # a hash of the end user's id, if the client gave one
     rule: str | None = None
     label: str | None = None  # the client's own name for this kind of request
     asked_model: str | None = None
@@ -49,6 +64,7 @@ class Record(msgspec.Struct, omit_defaults=True, gc=False):
     status: int | None = None
     outcome: Outcome | None = None
     error: str | None = None  # a code, never a message: those can quote the prompt
+    fault: str | None = None  # what kind of trouble the backend had; see `FAULTS`
     also_refused: _Count = 0  # in an overload, the further requests that got this same reply
     finish_reason: str | None = None
     limit_ignored: bool = False

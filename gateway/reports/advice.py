@@ -232,6 +232,13 @@ def entry_with(
     return Entry(_APPLIED, team, body, time.time() + retention_s, team)
 
 
+def entry_with_undone(advice_id: str, team: str, snapshot: Snapshot, retention_s: float) -> Entry:
+    applied = _stored_advice(snapshot, team)
+    for stored in (stored for stored in applied if stored.advice.id == advice_id):
+        stored.advice.undone_at = time.time()
+    return Entry(_APPLIED, team, msgspec.json.encode(applied), time.time() + retention_s, team)
+
+
 def applied_advice(
     snapshot: Snapshot, team: str, since: float, until: float
 ) -> list[AppliedAdvice]:
@@ -254,6 +261,8 @@ def _stored_advice(snapshot: Snapshot, team: str) -> list[_StoredAdvice]:
 
 def _measured(stored: _StoredAdvice, snapshot: Snapshot, team: str, until: float) -> AppliedAdvice:
     advice = stored.advice
+    if advice.before_ms.p50 is None:  # it was not about speed
+        return advice
     records = [
         record
         for record in snapshot.sample(advice.at, until, team, _APPLIED_SAMPLE)

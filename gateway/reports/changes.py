@@ -13,12 +13,14 @@ from gateway.policy.catalog import ANSWER_CHANGING
 from gateway.policy.compiled import Model, Rule
 from gateway.policy.editor import EditError, PolicyText, variable_error
 from gateway.policy.file import PolicyFile
+from gateway.policy.guards import levers_on_trial
 from gateway.policy.levers import EQUAL, Levers
 from gateway.policy.match import matches_any
 from gateway.policy.problems import PolicyError
 from gateway.policy.team_rule import diff_for_team, set_for_team
 from gateway.policy.yaml_tree import in_flow, variables_in
-from gateway.reports.schema import Advice, Report, TeamReport
+from gateway.reports.schema import Advice, AppliedAdvice, Report, TeamReport
+from gateway.reports.states import InPolicy
 from gateway.settings import Settings
 from gateway.store.base import Snapshot
 from gateway.trials.evidence import BLOCKED_SHARE
@@ -48,13 +50,34 @@ class ProposedChange:
     ended_trial: str | None = None  # the rule whose trial this replaces, which must have passed
 
 
-def add_diffs(report: Report, snapshot: Snapshot, path: Path) -> None:
-    """Give each piece of advice its diff, or the reason that it has none. Drop what is done."""
+def open_policy(path: Path) -> PolicyFile | None:
     try:
         # No limit from the environment is needed: the file was within them when it was loaded.
-        file = PolicyFile(path, Settings.model_construct())
+        return PolicyFile(path, Settings.model_construct())
     except PolicyError:
-        return  # the file is invalid at present, which the server reports elsewhere
+        return None  # the file is invalid at present, which the server reports elsewhere
+
+
+def in_policy(file: PolicyFile, change: AppliedAdvice) -> InPolicy:
+    policy, edited_at = file.policy, file.path.stat().st_mtime
+    rule = next((rule for rule in policy.rules if rule.name == change.rule), None)
+    is_there = change.backend in policy.backends if change.backend else rule is not None
+    if is_there and (change.levers or change.backend_keys):
+        try:
+            if rule and change.levers:
+                _missing(change.levers, rule.levers)
+            else:
+                _backend_change(file, change.backend or "", change.backend_keys or {})
+            is_there = False
+        except EditError:  # it could not be made again, since it is there
+            pass
+    on_trial = [lever.name for lever in levers_on_trial(rule.levers)] if rule else []
+    has_trial = change.is_trial and any(name in on_trial for name in change.tried or on_trial)
+    return InPolicy(is_there, has_trial, edited_at)
+
+
+def add_diffs(report: Report, snapshot: Snapshot, file: PolicyFile) -> None:
+    """Give each piece of advice its diff, or the reason that it has none. Drop what is done."""
     deadline = time.monotonic() + _TIME_FOR_DIFFS_S
     for team in report.teams:
         for advice in [advice for advice in team.advice if advice.can_be_applied]:
@@ -84,6 +107,8 @@ def change_for(
     snapshot: Snapshot,
     share: float | None = None,
     judge: str | None = None,
+    *,
+    captures: bool = False,
 ) -> ProposedChange:
     """The change that the advice asks for. Raises EditError, with the reason, if there is none."""
     if advice.backend and advice.backend_keys:
@@ -104,6 +129,8 @@ def change_for(
     judge = judge or (used[0].name if used else EQUAL)
     if is_trial:
         levers["trial"] = _trial(tried, levers, rule.levers, judge, share)
+        if captures and not rule.levers.capture:
+            levers["capture"] = {"share": "0%"}  # only the pairs that the trial loses
     try:
         text, name = set_for_team(file, rule, team.team, levers)
         file.compile(text)

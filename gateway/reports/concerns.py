@@ -2,7 +2,7 @@
 
 from gateway.records.timeline import APP
 from gateway.reports.formatting import duration, number, percent, stage_name
-from gateway.reports.schema import Bar, Concern, Failure, Figures
+from gateway.reports.schema import Bar, Concern, Failure, Figures, TeamReport
 
 _FAILING_SHARE = 0.01
 _LONG_STAGE_MS = 1000
@@ -59,6 +59,11 @@ def meaning_of(status: int | None, code: str | None) -> str:
 
 def is_failing(team: Figures) -> bool:
     return team.errors > 0 and team.errors >= team.requests * _FAILING_SHARE
+
+
+def is_failing_now(team: TeamReport) -> bool:
+    """At the end of the period, however few of all its calls have failed."""
+    return team.errors > 0 and not team.has_recovered and (team.is_in_outage or is_failing(team))
 
 
 def concerns(team: Figures, failures: list[Failure], bars: dict[str, Bar]) -> list[Concern]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from gateway.records.timeline import APP
-from gateway.reports.concerns import is_failing
+from gateway.reports.concerns import is_failing_now
 from gateway.reports.formatting import (
     UNKNOWN,
     dollars,
@@ -33,7 +33,7 @@ from gateway.reports.schema import (
 T = TypeVar("T")
 
 NOTHING = "No requests in this period."
-BAR_NAMES = {"typical": "Typical", "tail": "Tail (p95)"}
+BAR_NAMES = {"typical": "Typical", "tail": "Slow calls"}
 # Stages that share a part of the bar. The rest have one each.
 _PARTS = dict.fromkeys(("backlog", "auth", "tokenize", "route", "prefix", "trim"), "gateway")
 _PARTS |= {"embed": "retrieval", "connect": "network"}
@@ -66,6 +66,7 @@ def bar_parts(segments_ms: dict[str, float]) -> dict[str, float]:
 def counts(team: Figures) -> str:
     endings = {"errors": team.errors, "blocked": team.blocked, "abandoned": team.abandoned}
     found = [f"{count:,} {name}" for name, count in endings.items() if count]
+    found += [dollars(team.cost.total)] if team.cost.total is not None else []
     return ", ".join([f"{team.requests:,} requests", *found])
 
 
@@ -193,7 +194,7 @@ def worst_first(report: Report) -> list[TeamReport]:
     """Failing teams, and then the others by how long their slow requests take."""
 
     def rank(team: TeamReport) -> tuple[bool, float, float]:
-        failed = team.errors / team.requests if is_failing(team) else 0
+        failed = team.errors / team.requests if is_failing_now(team) else 0
         return team.team == NO_TEAM, -failed, -(team.total_ms.p95 or 0)
 
     return sorted(report.teams, key=rank)

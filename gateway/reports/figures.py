@@ -43,7 +43,7 @@ def headline(rollup: Rollup) -> Headline:
 
 
 def series_point(start: int, rollup: Rollup) -> SeriesPoint:
-    return SeriesPoint(start, **asdict(headline(rollup)))
+    return SeriesPoint(start, rollup.count("outcome.error"), **asdict(headline(rollup)))
 
 
 def figures(rollup: Rollup) -> Figures:

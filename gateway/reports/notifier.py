@@ -25,6 +25,7 @@ from typing import Annotated, NamedTuple, TypeVar
 import msgspec
 from cronsim import CronSim
 
+from gateway.limits.spend import WARNING_SHARE, SpendLimits
 from gateway.notices.outbox import Outbox
 from gateway.notices.webhooks import WebhookEvent
 from gateway.policy.live import LivePolicy
@@ -33,7 +34,7 @@ from gateway.records.rollup import Rollup
 from gateway.reports.concerns import LEAST_MET_SHARE
 from gateway.reports.content import digest
 from gateway.reports.figures import figures
-from gateway.reports.formatting import duration, percent
+from gateway.reports.formatting import dollars, duration, percent
 from gateway.reports.reading import FULL, HistoryReader, Period
 from gateway.reports.schema import Figures
 from gateway.reports.summary import build_report
@@ -78,6 +79,7 @@ class _TeamNotices(msgspec.Struct):
     reported_at: _Time | None = None
     broken: list[str] = []  # the alerts that are firing
     outbox: list[_QueuedEvent] = []
+    spend_warned: str = ""  # the latest warning, with its limit and period
     written_on: int = 0  # the day; the store deletes a row that is not written for months
     created_at: _Time = 0  # a later value than the known one means that the row was lost
 
@@ -100,12 +102,18 @@ class _AlertCheck(NamedTuple):
 
 class Notifier:
     def __init__(
-        self, policy: LivePolicy, store: BufferedStore, rows: RowStore, outbox: Outbox
+        self,
+        policy: LivePolicy,
+        store: BufferedStore,
+        rows: RowStore,
+        outbox: Outbox,
+        spending: SpendLimits,
     ) -> None:
         self._policy = policy
         self._store = store
         self._rows = rows
         self._outbox = outbox
+        self._spending = spending
         self._known: dict[str, _TeamNotices] = {}
         self._known_revisions: dict[str, int] = {}
         self._revision = 0
@@ -118,6 +126,7 @@ class Notifier:
             for tick in itertools.count(1):
                 specs = self._policy.current.team_specs.items()
                 teams = {name: t for name, t in specs if t.webhook and (t.report or t.alerts)}
+                teams |= {name: t for name, t in specs if t.limits and t.limits.spend}
                 busy = {name: task for name, task in busy.items() if not task.done()}
                 if teams and await self._read_changes():
                     if None not in busy:
@@ -176,11 +185,37 @@ class Notifier:
                 team = self._known[name]
             if spec.report and team.reported_at:
                 await self._make_report(name, spec.report, team.reported_at)
+        with self._step("Checking a team's spending"):
+            await self._warn_of_spending(name, team)
         with self._step("Sending a notice"):
             if team.outbox and team.outbox[0].due_at <= time.time():
                 # In order, so that a recovery never arrives before its alert.
                 change = partial(self._change_outbox, name)
                 await self._outbox.deliver_next(name, change, attrgetter("event"), in_order=True)
+
+    async def _warn_of_spending(self, name: str, known: _TeamNotices) -> None:
+        """Once in a period at 80%, and once at the limit. A new limit is warned of anew."""
+        if not (spend := self._spending.limit_of(name)):
+            return
+        spent, resets_at = self._spending.spent(name, spend), self._spending.resets_at(spend)
+        kind = "spend.reached" if spent >= spend.amount else "spend.warning"
+        terms = f"{spend.amount} {resets_at}"
+        marks = (f"{kind} {terms}", f"spend.reached {terms}")  # another worker may know more
+        if spent < spend.amount * WARNING_SHARE or known.spend_warned in marks:
+            return
+        said = f"Team {name} has spent {dollars(spent)} of its {dollars(spend.amount)}"
+        said += f" for this {spend.per}." + " Its requests are refused." * (spent >= spend.amount)
+        about = {"team": name, "spent": spent, "limit": spend.amount, "per": spend.per}
+        event = _event(kind, {**about, "resets_at": resets_at}, said)
+
+        def add(team: _TeamNotices) -> bool:
+            if is_new := team.spend_warned not in marks:
+                team.spend_warned = marks[0]
+                team.outbox.append(_QueuedEvent(event))
+            return is_new
+
+        if await self._change(name, add):
+            log.warning("%r", said)
 
     async def _change_outbox(self, name: str, change: Callable[[list[_QueuedEvent]], T]) -> T:
         return await self._change(name, lambda team: change(team.outbox))

@@ -194,6 +194,7 @@ class PolicyChange(Struct):
 
 class SeriesPoint(Headline):
     at: int  # the start of its step
+    errors: int = 0
 
 
 class Bar(Struct):
@@ -239,6 +240,9 @@ class Concern(Struct):
     text: str
 
 
+ChangeState = Literal["advised", "on trial", "blocked", "passed", "stopped", "permanent", "removed"]
+
+
 class Gain(Struct):
     measure: str
     before_ms: float
@@ -276,6 +280,7 @@ class Advice(Struct):
     command: str | None = None
     backend: str | None = None  # for a change to a backend, in place of `rule` and `levers`
     backend_keys: dict[str, Any] | None = None
+    state: ChangeState = "advised"
 
     @property
     def can_be_applied(self) -> bool:
@@ -296,6 +301,14 @@ class AppliedAdvice(Struct):
     text: str = ""
     backend: str | None = None
     length: str | None = None  # as in its forecast
+    levers: dict[str, Any] | None = None  # as in the advice
+    backend_keys: dict[str, Any] | None = None
+    tried: list[str] = []  # the levers that it put on trial
+    undone_at: float | None = None
+    state: ChangeState = "permanent"
+    state_since: float | None = None
+    state_text: str = ""  # why, and what to do next
+    command: str | None = None  # that does it
 
 
 class _TeamFigures(Figures):
@@ -308,6 +321,8 @@ class TeamReport(_TeamFigures, kw_only=True):
     bars: dict[str, Bar]
     concerns: list[Concern]
     failures: list[Failure]
+    is_in_outage: bool = False  # the period's last few calls all failed
+    has_recovered: bool = False  # some calls failed, but none of the period's latest
     advice: list[Advice]
     applied: list[AppliedAdvice] = []  # the newest first
     sampled: int

@@ -5,7 +5,6 @@ time, and what was read for each is dropped once its figures are made.
 """
 
 import math
-import shlex
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,17 +13,21 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec.structs import asdict
 
 from gateway.records import measures
-from gateway.records.record import Record
+from gateway.records.record import FAULTS, Record
 from gateway.records.rollup import OTHERS, Group, Rollup, merged, merged_by
+from gateway.records.search import Query
 from gateway.records.timeline import critical_path, in_order
+from gateway.reports import trials as about_trials
 from gateway.reports.advice import advise, applied_advice
 from gateway.reports.concerns import concerns, meaning_of
 from gateway.reports.figures import by_label, change, cost_of, figures, headline, series_point
 from gateway.reports.reading import FULL, HEADLINE, HistoryReader, Period
+from gateway.reports.requests import newest
 from gateway.reports.sample import RecordSample, has_first_token, quiet_prefill
 from gateway.reports.schema import (
     NO_TEAM,
     REPORT_VERSION,
+    AppliedAdvice,
     Bar,
     Comparison,
     Failure,
@@ -37,6 +40,7 @@ from gateway.reports.schema import (
     SlowRequest,
     TeamReport,
 )
+from gateway.reports.states import Commands, set_state
 from gateway.reports.versions import VersionHistory
 from gateway.store.base import History, Snapshot
 
@@ -49,6 +53,9 @@ _SMALLEST_SAMPLE = 150
 _LARGEST_SAMPLE = 1000
 _FEWEST_UNDER_CURRENT_POLICY = 20
 _MAX_GROUPS = 20
+_URGENCY = {"stopped": 0, "blocked": 1, "passed": 2, "on trial": 3}
+_LATEST, _FAILURES_OF_AN_OUTAGE = 20, 3  # requests
+_MOST_FOLLOWED = 50  # teams with errors, whose latest requests are looked up
 _BANDS = {"typical": (0.45, 0.55), "tail": (0.93, 0.98)}  # of the requests, by total time
 
 
@@ -61,18 +68,33 @@ class ReportSources(NamedTuple):
 def whole_report(sources: ReportSources, period: Period, team: str | None) -> Report:
     """The report with what records alone cannot give: trials, and advice as policy changes."""
     report, path = build_report(sources.history, period, team), sources.policy_file
-    report.trials = list(sources.trials)
-    changes = [advice for shown in report.teams for advice in shown.advice if advice.can_be_applied]
-    for advice in changes:
-        advice.command = shlex.join(
-            ["gateway", "apply", advice.id, "--policy", str(path or "FILE")]
-        )
-    if changes and path:
-        from gateway.reports.changes import add_diffs  # the policy's compiler is slow to import
+    commands = Commands(path, sources.history)
+    report.trials = sorted(sources.trials, key=lambda trial: _URGENCY[about_trials.state(trial)])
+    for trial in report.trials:
+        trial.command = commands.for_trial(trial)
+    advised = [advice for shown in report.teams for advice in shown.advice if advice.can_be_applied]
+    # With the period, the command finds the very records that gave the advice.
+    span = ("--since", str(math.floor(report.since)), "--until", str(math.ceil(report.until)))
+    for advice in advised:
+        advice.command = commands.line("apply", advice.id, *span[: 4 if report.since > 1e8 else 0])
+    applied = [(shown.team, change) for shown in report.teams for change in shown.applied]
+    file = None
+    if path and (advised or applied):
+        from gateway.reports import changes  # the policy's compiler is slow to import
 
-        with sources.history.snapshot() as snapshot:
-            add_diffs(report, snapshot, path)
+        if file := changes.open_policy(path):
+            with sources.history.snapshot() as snapshot:
+                changes.add_diffs(report, snapshot, file)
+    for name, made in applied:
+        trials = (t for t in report.trials if (t.team, t.rule) == (name, made.rule))
+        own = next((t for t in trials if made.is_trial and _is_about(t, made)), None)
+        set_state(made, changes.in_policy(file, made) if file else None, own, commands)
     return report
+
+
+def _is_about(trial: "TrialSummary", change: AppliedAdvice) -> bool:
+    """A rule has one trial at a time, which a later change may have begun."""
+    return not change.tried or not set(change.tried).isdisjoint(trial.levers)
 
 
 def build_report(history: History, asked: Period | float, team: str | None) -> Report:
@@ -107,10 +129,29 @@ def build_report(history: History, asked: Period | float, team: str | None) -> R
             )
             made.applied = applied_advice(snapshot, name, period.since, period.until)
             teams.append(made)
+        for made in sorted(teams, key=lambda made: -made.errors)[:_MOST_FOLLOWED]:
+            if made.errors:
+                _follow_failures(made, Query(period.since, period.until), snapshot)
     since, until = round(period.since, 3), round(until, 3)
     report = Report(REPORT_VERSION, since, until, step_s, teams, time_zone=asked.time_zone)
     report.unreadable_rows = period.unreadable_rows
     return report
+
+
+def _follow_failures(team: TeamReport, period: Query, snapshot: Snapshot) -> None:
+    """Find out whether its calls were still failing at the end of the period."""
+    query = period._replace(team="" if team.team == NO_TEAM else team.team)
+    failed = [record.outcome == "error" for record in newest(snapshot, query, _LATEST).records]
+    team.has_recovered = len(failed) == _LATEST and not any(failed)
+    team.is_in_outage = failed[:_FAILURES_OF_AN_OUTAGE] == [True] * _FAILURES_OF_AN_OUTAGE
+    for concern in (concern for concern in team.concerns if concern.kind == "failures"):
+        if team.is_in_outage and team.errors < team.requests:
+            in_a_row = [*failed, False].index(False)
+            concern.title = (
+                f"The latest {in_a_row} calls failed, and {team.errors:,} in this period"
+            )
+        elif team.has_recovered:
+            concern.title += f" in this period, but none of the latest {_LATEST}"
 
 
 def _team_report(
@@ -174,12 +215,13 @@ def _failures(whole: Rollup, by_model: dict[str, Rollup], snapshot: Snapshot) ->
     found = []
     for cause, failed in whole.failures.items():
         digits, _, code = cause.partition(" ")
-        records = filter(None, (snapshot.record(request_id) for _, request_id in failed.latest))
+        records = [*filter(None, (snapshot.record(request_id) for _, request_id in failed.latest))]
+        faults = (f"Backend '{r.backend}' {FAULTS[r.fault]}." for r in records if r.fault in FAULTS)
         found.append(
             Failure(
                 status=int(digits),
                 code=code or None,
-                meaning=meaning_of(int(digits), code),
+                meaning=" ".join(dict.fromkeys(faults)) or meaning_of(int(digits), code),
                 requests=failed.requests,
                 models=sorted(m for m, part in by_model.items() if m and cause in part.failures),
                 last_at=round(failed.latest[0][0], 3),

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gateway.reports import content, trials
-from gateway.reports.formatting import duration, printable, stage_name
+from gateway.reports.formatting import duration, moment, printable, stage_name
 from gateway.reports.schema import Report, TeamReport
 from gateway.trials.summary import TrialSummary
 
@@ -68,12 +68,16 @@ def print_report(report: Report, console: Console) -> None:
             console.print(Text(f"  {number}. {printable(advice.title)}", style="bold"))
             console.print(Padding(Text(printable(advice.text)), (0, 0, 1, 5), expand=False))
             if advice.command:
-                change = [*(advice.diff or "").splitlines(), advice.command]
-                lines = "\n".join(map(printable, change))
-                console.print(Padding(Text(lines, style="cyan"), (0, 0, 1, 5), expand=False))
+                lines = "\n".join(map(printable, (advice.diff or "").splitlines()))
+                console.print(Padding(Text(lines, style="cyan"), (0, 0, 0, 5), expand=False))
+                _print_indented(advice.command, console, is_command=True)
+            elif advice.can_be_applied:
+                console.print("     With --policy FILE, the report gives the command for this.\n")
         for taken in team.applied:
-            console.print(Text(f"  Applied: {printable(taken.title)}", style="bold"))
-            console.print(Padding(Text(taken.text), (0, 0, 1, 5), expand=False))
+            state = _since(taken.state, taken.state_since, report.time_zone)
+            console.print(Text(f"  {printable(taken.title)}: {state}", style="bold"))
+            for paragraph in filter(None, (taken.state_text, taken.text, taken.command)):
+                _print_indented(paragraph, console, is_command=paragraph == taken.command)
         print_table(content.lengths(team), console)
         if scheduling := content.scheduling(team):
             _print_facts(scheduling, console)
@@ -87,14 +91,28 @@ def print_report(report: Report, console: Console) -> None:
             console.print(Text(f"  {caveat}", style="dim"))
         console.print()
     for trial in report.trials:
-        print_trial(trial, console)
+        print_trial(trial, console, report.time_zone)
 
 
-def print_trial(trial: TrialSummary, console: Console) -> None:
-    title = printable(f"{trial.team}: {trials.title(trial)}: {trials.state(trial)}")
+def _since(state: str, at: float | None, zone: str) -> str:
+    return f"{state} since {moment(at, '%d %b %H:%M', zone)} {zone}" if at else state
+
+
+def _print_indented(text: str, console: Console, *, is_command: bool) -> None:
+    if is_command:  # in one line, so that it can be copied
+        console.print(Text(f"     {printable(text)}", style="cyan"), soft_wrap=True, end="\n\n")
+    else:
+        console.print(Padding(Text(printable(text)), (0, 0, 1, 5), expand=False))
+
+
+def print_trial(trial: TrialSummary, console: Console, zone: str = "UTC") -> None:
+    state = _since(trials.state(trial), trials.since(trial), zone)
+    title = printable(f"{trial.team}: {trials.title(trial)}: {state}")
     console.print(Text(title, style="bold"), end="\n\n")
-    for paragraph in filter(None, (trial.reason, trials.block(trial), trials.speed(trial))):
-        console.print(Padding(Text(paragraph), (0, 0, 1, 2), expand=False))
+    for paragraph in (trial.reason, trials.speed(trial), trials.next_step(trial)):
+        console.print(Padding(Text(printable(paragraph)), (0, 0, 1, 2), expand=False))
+    if trial.command:
+        _print_indented(trial.command, console, is_command=True)
     _print_facts(trials.facts(trial), console)
     console.print()
     print_table(trials.arms(trial), console)

@@ -2,6 +2,7 @@
 
 from gateway.reports.content import Table
 from gateway.reports.formatting import UNKNOWN, duration, number, percent
+from gateway.reports.schema import ChangeState
 from gateway.trials.evidence import (
     BLOCKED_SHARE,
     BUSY,
@@ -65,18 +66,28 @@ def speed(trial: TrialSummary) -> str:
     )
 
 
-def block(trial: TrialSummary) -> str | None:
-    """What being blocked means for the trial. It is shown after the reason, which has the cause."""
-    if trial.blocked_by is None:
-        return None
-    return (
-        f"Until judged pairs come in, the levers reach at most {BLOCKED_SHARE:.0%} of"
-        f" conversations. {trial.blocked_by.remedy}"
-    )
+def state(trial: TrialSummary) -> ChangeState:
+    if trial.blocked_by:
+        return "blocked"
+    return "on trial" if trial.state == "running" else trial.state
 
 
-def state(trial: TrialSummary) -> str:
-    return f"{trial.state}, but blocked" if trial.blocked_by else trial.state
+def since(trial: TrialSummary) -> float | None:
+    """When it came into its state. The moment at which a trial became blocked is not kept."""
+    return None if trial.blocked_by else trial.decided_at or trial.started_at
+
+
+def next_step(trial: TrialSummary) -> str:
+    if trial.blocked_by:
+        held = f"the levers reach at most {BLOCKED_SHARE:.0%} of conversations"
+        return f"Until judged pairs come in, {held}. {trial.blocked_by.remedy}"
+    finish = f"`gateway trials --finish {trial.rule}`"
+    if trial.state == "stopped":
+        return f"No request gets the levers any more. {finish} removes them from the policy."
+    if trial.state == "passed":
+        reach = f"{percent(trial.share)} of conversations get the levers, and are still watched"
+        return f"{reach}. {finish} gives them to all, and ends the trial."
+    return "There is nothing to do but wait."
 
 
 def facts(trial: TrialSummary) -> list[tuple[str, str]]:
@@ -86,8 +97,8 @@ def facts(trial: TrialSummary) -> list[tuple[str, str]]:
     said = {
         "Share with the levers": percent(trial.share),
         "Pairs": f"{trial.pairs:,}: {outcomes(trial)}",
-        "Gain in points": f"{points(trial.quality.gain)} ({interval(trial)})",
-        "Margin in points": points(-trial.max_loss),
+        "Better less worse, of 100": f"{points(trial.quality.gain)} ({interval(trial)})",
+        "Loss allowed, of 100": points(-trial.max_loss),
         "Judge": judge.name + (checked if judge.planted else ""),
         "Sampled with no pair": skipped,
     }

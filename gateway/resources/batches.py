@@ -16,12 +16,14 @@ from gateway.resources.owner_index import LinesVerdict
 from gateway.resources.ownership import Owners
 from gateway.settings import MB
 from gateway.wire.jsoncodec import Json, decode
+from gateway.wire.paths import get_path
 from gateway.wire.stored_ids import Named, made_ids, named_ids
 from gateway.wire.usage import responses_usage
 
 _WRITE_NOTHING = ("/v1/embeddings", "/v1/moderations")  # no cap or moderation applies to these
 _ENDED = ("completed", "failed", "expired", "cancelled")
 _MOST_NAMED = 10_000
+_MOST_MODELS = 50
 _LONGEST_RENAMED = 8 * MB  # of a line
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode  # values stay as written
 
@@ -31,6 +33,7 @@ class BatchLines:
 
     def __init__(self, policy: Policy, backend: Backend) -> None:
         self._policy, self._backend = policy, backend
+        self.models: set[str] = set()  # as the lines name them
         models = (model for model in policy.models.values() if model.backend is backend)
         self._has_aliases = any(model.name != model.backend_name for model in models)
         self._opening = b""
@@ -95,6 +98,9 @@ class BatchLines:
     def _add_line(self, line: Json) -> None:
         self.generates |= not _writes_nothing(line, "url")
         self.named.update(named_ids(line))
+        self.models.add(str(get_path(line, "body.model") or "")[:256])
+        if len(self.models) > _MOST_MODELS:
+            raise ValueError(f"takes the models that the file names past {_MOST_MODELS}")
         if len(self.named) > _MOST_NAMED:
             raise ValueError(f"takes the ids that the file names past {_MOST_NAMED}")
 
@@ -135,7 +141,7 @@ async def check_lines(exchange: Exchange, owners: Owners, lines: BatchLines) -> 
         if error.status != 404:
             raise
         return LinesVerdict(f"a line names what is not your team's. {error.message.rstrip('.')}")
-    return LinesVerdict(generates=lines.generates)
+    return LinesVerdict(generates=lines.generates, models=sorted(lines.models))
 
 
 async def check_batch(exchange: Exchange, owners: Owners, body: Json) -> None:
@@ -147,12 +153,17 @@ async def check_batch(exchange: Exchange, owners: Owners, body: Json) -> None:
         raise bad_field("input_file_id", "must be a string")
     if sum(name.casefold() == "input_file_id" for name in body) > 1:
         raise bad_field("input_file_id", "must be given only once")
-    lines = (await owners.find_object(exchange.team, Named("file", file_id, "input_file_id"))).lines
-    if lines is None:
+    owner = await owners.find_object(exchange.team, Named("file", file_id, "input_file_id"))
+    if (lines := owner.lines) is None:
         problem = "must name a file that was posted to /v1/files with the purpose 'batch'"
         raise bad_field("input_file_id", f"{problem}, so that the gateway has read its lines")
     if lines.fault:
         raise bad_field("input_file_id", f"cannot be run as a batch: {lines.fault}")
+    policy = exchange.policy
+    for name in (lines.models or [""]) if exchange.team in policy.restricted else ():
+        model = policy.served_by(owner.locate(policy, "file")[0].backend, name)
+        if refusal := policy.refusal_of(exchange.team, model):
+            raise refusal
     if lines.generates:
         _refuse_if_rule_applies(exchange)
 

@@ -131,6 +131,10 @@ class Resources:
             await self._list(responder, transfer, route.lists, query)
             return
         if route.runs_model:
+            # With no name, the provider chooses. A form may yet name its model after its file.
+            is_unnamed = not exchange.record.model and not isinstance(body, Upload)
+            if is_unnamed and not policy.allows(exchange.team, ""):
+                raise bad_field("model", "is required, since your team may use only some models")
             query = _on_azures_deployment(exchange, transfer, query)
         call = await transfer.open(query, body, streamed.content_type if streamed else None)
         if route.method == "DELETE" and len(in_path) == 1:
@@ -372,7 +376,10 @@ def _model_named(exchange: Exchange, backend: Backend, asked: str) -> str:
     """Record the model that was asked for, and return the backend's name for it."""
     ResourceRequest({"model": asked}).validate()
     exchange.record.asked_model = exchange.record.model = asked
-    return exchange.policy.served_by(backend, asked).backend_name
+    model = exchange.policy.served_by(backend, asked)
+    if refusal := exchange.policy.refusal_of(exchange.team, model):
+        raise refusal
+    return model.backend_name
 
 
 def _on_azures_deployment(exchange: Exchange, transfer: Transfer, query: str) -> str:

@@ -41,6 +41,7 @@ class LinesVerdict(msgspec.Struct, frozen=True):
 
     fault: str | None = None
     generates: bool = True
+    models: list[str] = []  # that its lines name
 
 
 class Owner(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -68,6 +68,10 @@ class LRU(Generic[K, V]):
         _touch(key, entry)
         return entry.value
 
+    def items(self) -> list[tuple[K, V]]:
+        with self._lock:
+            return [(key, entry.value) for key, entry in self._entries.items()]
+
     def get_shared(self, key: K, make: Callable[[], V]) -> V:
         """Get or create an entry that teams use together, such as a model's speed.
 

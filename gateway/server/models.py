@@ -18,7 +18,7 @@ _UNREADABLE = "unreadable_reply"
 
 
 @router.get("")
-async def list_models(request: Request, worker: CurrentWorker, _: CurrentCaller) -> Json:
+async def list_models(request: Request, worker: CurrentWorker, caller: CurrentCaller) -> Json:
     """The policy's models or, where it lists none, the default backend's own."""
     policy = worker.policy.current
     names = [name for name, model in policy.models.items() if not model.is_glob]
@@ -26,16 +26,20 @@ async def list_models(request: Request, worker: CurrentWorker, _: CurrentCaller)
         entries = [_entry(name, request) for name in names]
     else:
         entries = await _backend_models(policy.default_backend, request, worker)
+    entries = [entry for entry in entries if policy.allows(caller.team, str(entry.get("id")))]
     return {"object": "list", "data": entries, "has_more": False}
 
 
 @router.get("/{name:path}")
-async def one_model(name: str, request: Request, worker: CurrentWorker, _: CurrentCaller) -> Json:
+async def one_model(
+    name: str, request: Request, worker: CurrentWorker, caller: CurrentCaller
+) -> Json:
     """Any name that a request could use is found, whether or not the list shows it."""
     policy = worker.policy.current
-    if policy.lists(name):
+    is_allowed = policy.allows(caller.team, policy.model(name).name if policy.lists(name) else name)
+    if is_allowed and policy.lists(name):
         return _entry(name, request)
-    if (backend := policy.default_backend) and (
+    if (backend := policy.default_backend if is_allowed else None) and (
         entry := await _backend_model(name, backend, request, worker)
     ):
         return entry

@@ -2,10 +2,11 @@
 
 import asyncio
 import json
+import math
 from functools import partial
 from importlib.resources import files
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.responses import HTMLResponse, JSONResponse
 
 from gateway.errors import GatewayError
@@ -13,8 +14,9 @@ from gateway.policy.compiled import Caller
 from gateway.policy.problems import closest
 from gateway.records.record import decode_record
 from gateway.reports.packing import PackedText
+from gateway.reports.states import Commands
 from gateway.reports.web.markup import asset
-from gateway.reports.web.views import dashboard_view, request_view, trial_view
+from gateway.reports.web.views import dashboard_view, request_view, search_view, trial_view
 from gateway.server.reports import (
     PAGE_HEADERS,
     PRIVATE,
@@ -23,9 +25,10 @@ from gateway.server.reports import (
     in_child_process,
     own_record,
     read_history,
+    search,
 )
 from gateway.server.trials import trial_by_id
-from gateway.server.worker import CurrentCaller, CurrentWorker, Worker
+from gateway.server.worker import CurrentCaller, CurrentWorker, Worker, team_shown_to
 
 router = APIRouter()
 
@@ -44,12 +47,14 @@ async def dashboard() -> Response:
 
 @router.get("/dashboard/view")
 async def view(
+    asked: Request,
     worker: CurrentWorker,
     caller: CurrentCaller,
     period: AskedPeriod,
     team: str | None = None,
     request: str | None = None,
     trial: str | None = None,
+    find: str | None = None,
 ) -> Response:
     everyone = worker.policy.current.team_names
     teams = everyone if caller.is_admin else (caller.team or "",)
@@ -57,11 +62,20 @@ async def view(
     try:
         if request:
             record = decode_record(await own_record(worker, caller, request))
-            html = PackedText.of([_json(request_view(record))])
+            html = PackedText.of([_json(request_view(record, period.time_zone))])
         elif trial:
-            html = PackedText.of([_json(await _trial(worker, caller, trial))])
+            html = PackedText.of([_json(await _trial(worker, caller, trial, period.time_zone))])
+        elif find:
+            given = dict(asked.query_params)
+            # `before` pages through the period, and leaves the period itself as it is.
+            until = given.get("before") or (None if period.until == math.inf else str(period.until))
+            span = {"since": str(max(period.since, 1e8)), "until": until, "week": None}
+            found = await search(given | span, worker, caller)
+            html = PackedText.of([_json(search_view(found, given, period.time_zone))])
         else:
-            draw = partial(dashboard_view, unknown_team=await _unknown_team_message(team, teams))
+            now = await worker.present.now_for(caller, team_shown_to(caller, team, "report"))
+            unknown_team = await _unknown_team_message(team, teams)
+            draw = partial(dashboard_view, unknown_team=unknown_team, now=now)
             html = await read_history(draw, worker, caller, period, team)
     except GatewayError as error:  # the page still offers the caller's own teams
         failure = {"error": {"message": error.message, "code": error.code}}
@@ -91,12 +105,13 @@ def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
-async def _trial(worker: Worker, caller: Caller, trial_id: str) -> str:
+async def _trial(worker: Worker, caller: Caller, trial_id: str, zone: str) -> str:
     trial = await trial_by_id(worker, caller, trial_id)
     if trial is None:
         raise GatewayError(404, "trial_not_found", "Your team has no trial with this id.")
+    trial.command = Commands(worker.policy.path, worker.store.history).for_trial(trial)
     return await in_child_process(
-        partial(trial_view, worker.settings.data_dir, trial), worker, caller
+        partial(trial_view, worker.settings.data_dir, trial, zone), worker, caller
     )
 
 

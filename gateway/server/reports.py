@@ -1,16 +1,18 @@
 """The routes that read records, reports and metrics. A team sees its own, and an admin all."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Annotated, TypeVar
 
+import msgspec
 from fastapi import APIRouter, Depends, Request, Response
 from starlette.types import Receive, Scope, Send
 
 from gateway.errors import GatewayError, bad_field
 from gateway.policy.compiled import Caller
-from gateway.records.record import decode_record
+from gateway.records.record import decode_record, encode_record
+from gateway.reports import requests
 from gateway.reports.formats import FORMATS, file_name, report_file
 from gateway.reports.packing import PackedList, PackedText
 from gateway.reports.reading import PARAMETERS, Period, PeriodError, parse_period
@@ -63,6 +65,33 @@ async def _period(request: Request) -> Period:
 AskedPeriod = Annotated[Period, Depends(_period)]
 
 
+@router.get("/gateway/requests")
+async def list_requests(request: Request, worker: CurrentWorker, caller: CurrentCaller) -> Response:
+    _check_parameters(request, requests.PARAMETERS)
+    records, next_until = await search(request.query_params, worker, caller)
+    found = [msgspec.Raw(encode_record(record)) for record in records]
+    body = msgspec.json.encode({"requests": found, "next_until": next_until})
+    return Response(body, headers=PRIVATE, media_type="application/json")
+
+
+async def search(asked: Mapping[str, str | None], worker: Worker, caller: Caller) -> requests.Found:
+    team = team_shown_to(caller, asked.get("team"), "requests")
+    try:
+        query, limit = requests.parse_search(asked, team)
+    except PeriodError as error:
+        raise bad_field(error.parameter, error.problem) from None
+    find = partial(requests.find_requests, worker.store.history, query, limit)
+    return await in_child_process(find, worker, caller)
+
+
+def _check_parameters(request: Request, known: tuple[str, ...]) -> None:
+    for name in (asked := request.query_params):
+        if name not in known:
+            raise bad_field(name[:64], f"is not one of {', '.join(known)}")
+        if len(set(asked.getlist(name))) > 1:
+            raise bad_field(name, "is given more than once")
+
+
 @router.get("/gateway/requests/{request_id}")
 async def request_timeline(
     request_id: str, worker: CurrentWorker, caller: CurrentCaller
@@ -75,11 +104,7 @@ async def report(
     request: Request, worker: CurrentWorker, caller: CurrentCaller, period: AskedPeriod
 ) -> Response:
     asked = request.query_params
-    for name in asked:
-        if name not in _REPORT_PARAMETERS:
-            raise bad_field(name[:64], f"is not one of {', '.join(_REPORT_PARAMETERS)}")
-        if len(set(asked.getlist(name))) > 1:
-            raise bad_field(name, "is given more than once")
+    _check_parameters(request, _REPORT_PARAMETERS)
     team, form = asked.get("team"), (asked.get("format") or "json").lower()
     if form not in FORMATS:
         raise bad_field("format", f"must be one of {', '.join(FORMATS)}")

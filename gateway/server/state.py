@@ -19,6 +19,8 @@ from gateway.store.rows import RowStore, SqliteRows
 from gateway.store.shared_cache import SharedCache
 from gateway.store.sqlite.database import restrict_stored_files
 
+_ROW_STORES = ("trials", "notices", "spend", "present")
+
 
 @dataclass(frozen=True)
 class State:
@@ -28,14 +30,15 @@ class State:
     jobs: JobStore
     trials: RowStore
     notices: RowStore
+    spend: RowStore
+    present: RowStore | None  # None for a worker that is alone
 
 
 @contextlib.asynccontextmanager
 async def shared_state(settings: Settings, memory: WorkerMemory | None) -> AsyncIterator[State]:
     jobs: JobStore
     limiter: Limiter
-    trials: RowStore
-    notices: RowStore
+    rows: list[RowStore] = []
     restrict_stored_files(settings.data_dir)
     await asyncio.to_thread(prepare_store, settings)
     async with contextlib.AsyncExitStack() as stack:  # it closes these in reverse order
@@ -46,16 +49,19 @@ async def shared_state(settings: Settings, memory: WorkerMemory | None) -> Async
             from gateway.store.redis.store import RedisRows
 
             jobs, limiter = RedisJobs(redis), RedisLimits(redis, settings.workers)
-            trials, notices = RedisRows(redis, "trials"), RedisRows(redis, "notices")
+            rows += [RedisRows(redis, name) for name in _ROW_STORES]
             await stack.enter_async_context(in_background(limiter.keep_leases))
         else:
             jobs = SqliteJobs(settings)
             stack.push_async_callback(jobs.close)
-            stack.push_async_callback((trials := SqliteRows(settings.data_dir, "trials")).aclose)
-            stack.push_async_callback((notices := SqliteRows(settings.data_dir, "notices")).aclose)
+            for name in _ROW_STORES:
+                rows.append(file := SqliteRows(settings.data_dir, name))
+                stack.push_async_callback(file.aclose)
             limiter = WorkerLimits(memory) if memory else LocalLimits(now, settings.workers)
         store, shared_cache = BufferedStore(opened, settings), SharedCache(opened, settings)
         await stack.enter_async_context(in_background(*store.loops))
         stack.push_async_callback(store.flush_at_shutdown)
         stack.push_async_callback(shared_cache.close)
-        yield State(store, shared_cache, limiter, jobs, trials, notices)
+        trials, notices, spend, present = rows
+        shared = present if redis or settings.workers > 1 else None
+        yield State(store, shared_cache, limiter, jobs, trials, notices, spend, shared)

@@ -34,6 +34,7 @@ _TABLES = {
     "jobs.sqlite3": ("jobs",),
     "trials.sqlite3": ("rows",),
     "notices.sqlite3": ("rows",),
+    "spend.sqlite3": ("rows",),
 }
 _REDIS_TIMEOUT_S = 10
 _LONGEST_MOVE_MS = 3_600_000
@@ -138,7 +139,8 @@ async def _copy_everything(settings: Settings, address: "RedisAddress", policy_h
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback((redis := RedisConnection(address, _REDIS_TIMEOUT_S)).aclose)
         await redis.open()
-        for name, on_clash in (("trials", copying.keep_both), ("notices", copying.join_lists)):
+        clashes = {"trials": copying.keep_both, "notices": copying.join_lists}
+        for name, on_clash in (clashes | {"spend": copying.keep_theirs}).items():
             with _reading(folder / f"{name}.sqlite3") as db:
                 if db:
                     await copying.copy_rows(db, RedisRows(redis, name), on_clash)

@@ -9,7 +9,7 @@ import contextlib
 import logging
 import os
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated
 
@@ -32,6 +32,7 @@ from gateway.levers.retrieval.lever import RetrievalLever
 from gateway.levers.side_calls import SideCalls
 from gateway.limits.admission import identify
 from gateway.limits.bodies import BodyBudget
+from gateway.limits.spend import SpendLimits
 from gateway.notices.outbox import Outbox
 from gateway.notices.webhooks import WebhookSender
 from gateway.plan import Plan
@@ -45,6 +46,7 @@ from gateway.resources.ownership import Owners
 from gateway.resources.stored_responses import StoredResponses
 from gateway.runtime.background import BackgroundLoop, in_background
 from gateway.runtime.worker_memory import WorkerMemory
+from gateway.server.present import Present
 from gateway.server.shedding import Shedder
 from gateway.server.state import State, shared_state
 from gateway.settings import Settings
@@ -90,6 +92,7 @@ class Worker:
     metrics: Metrics
     shedder: Shedder
     sockets: Sockets
+    present: Present
     is_draining: bool = False
 
     def begin_draining(self) -> None:
@@ -122,7 +125,12 @@ async def running(
         # The way to backends, and the request pipeline.
         stack.push_async_callback((pool := Pool(settings)).close)
         upstream = _build_upstream(settings, state, pool, memory)
-        pipeline = _build_pipeline(settings, policy, state, upstream, ledger)
+        spending = SpendLimits(state.limiter, policy, state.spend)
+        stack.push_async_callback(spending.close)
+        state.store.on_record, upstream.dispatch.has_money = spending.count, spending.has_money
+        pipeline = _build_pipeline(
+            settings, policy, replace(state, limiter=spending), upstream, ledger
+        )
         stack.callback(pipeline.prefetched.cancel_all)
 
         # Observers. Side calls end before the ledger's last write, which reports to the metrics.
@@ -135,7 +143,8 @@ async def running(
         warmer = CacheWarmer(settings, policy, upstream.side_calls, state.limiter, state.store)
         stack.callback(warmer.close)
         next_turns = NextTurnWarmer(policy, upstream.side_calls, upstream.planner.plan_again)
-        pipeline.observers.append(shadower, capturer, warmer, next_turns)
+        present = Present(policy, upstream.dispatch.fleet, spending, state.present)
+        pipeline.observers.append(shadower, capturer, warmer, next_turns, present)
 
         # Background loops.
         outbox = Outbox(policy, WebhookSender(upstream.services, state.store))
@@ -150,7 +159,9 @@ async def running(
             *_upkeep_loops(settings, policy, state.store, pipeline, upstream.services),
             recogniser.run,
             watch.run,
-            Notifier(policy, state.store, state.notices, outbox).run,
+            Notifier(policy, state.store, state.notices, outbox, spending).run,
+            spending.run,
+            present.run,
             jobs.run,
             sockets.watch,
         ]
@@ -161,7 +172,16 @@ async def running(
         folders = pipeline.retrieval.folders.match(policy.current)
         await _wait_at_most(_INDEXING_WAIT_S, *(folder.is_indexed for folder in folders))
         yield Worker(
-            settings, policy, state.store, pipeline, ledger, jobs, metrics, shedder, sockets
+            settings,
+            policy,
+            state.store,
+            pipeline,
+            ledger,
+            jobs,
+            metrics,
+            shedder,
+            sockets,
+            present,
         )
 
 

@@ -8,7 +8,7 @@ from gateway.core.client import Client
 from gateway.errors import GatewayError, overloaded
 from gateway.http.cycle import Cycle
 from gateway.http.protocol import Shedding
-from gateway.limits.admission import calling_team
+from gateway.limits.admission import identify, team_of
 from gateway.policy.compiled import Policy
 from gateway.proxy.pipeline import Pipeline
 from gateway.runtime.fairness import FairBuffer, current_team
@@ -84,4 +84,4 @@ class Sockets:
             if not (is_own or origin in allowed or "*" in allowed):
                 message = "A web page of this origin may not open a socket."
                 raise GatewayError(403, "origin_refused", f"{message} See GATEWAY_CORS_ORIGINS.")
-        return calling_team(policy, headers)
+        return team_of(identify(policy, headers))

@@ -14,6 +14,7 @@ from typing import NamedTuple, Protocol
 
 from gateway.records.record import Record, is_readable
 from gateway.records.rollup import Group
+from gateway.records.search import Query
 from gateway.runtime.fairness import NO_TEAM
 from gateway.runtime.log_once import LogOnce
 
@@ -95,6 +96,9 @@ class Snapshot(Protocol):
 
     def sample(self, since: float, until: float, team: str, size: int) -> list[Record]:
         """A uniform sample of between `size` and about twice as many, or all if they are fewer."""
+
+    def search(self, query: Query) -> Iterator[tuple[float, list[Record]]]:
+        """The matches in groups, the newest first. Each has a time that no later one passes."""
 
     def record(self, request_id: str) -> Record | None: ...
 

@@ -48,6 +48,7 @@ class BufferedStore:
 
     def __init__(self, store: Store, settings: Settings) -> None:
         self._store = store
+        self.on_record: Callable[[Record], None] | None = None  # gets even one that is dropped
         self.records_dropped = 0
         self.entries_dropped = 0
         self._settings = settings
@@ -71,6 +72,8 @@ class BufferedStore:
         return self._store.history
 
     def add_record(self, record: Record) -> None:
+        if self.on_record:
+            self.on_record(record)
         team = record.team or NO_TEAM
         if len(self._records) < self._settings.max_pending_records or self._make_room(team):
             self._records[record.id] = encode_record(record)

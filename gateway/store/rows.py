@@ -1,6 +1,6 @@
 """Small rows that all workers and replicas edit by compare-and-swap: the interface, and SQLite's.
 
-Trials have one such store, and the notices that teams are sent have another.
+Trials, notices, spending and the present state of backends each have one such store.
 """
 
 import sqlite3

@@ -89,6 +89,7 @@ class TrialSummary(Struct):
     feedback: dict[str, dict[str, float | None]]
     skipped: dict[str, int]
     history: list[HistoryPoint]
+    command: str | None = None  # that ends it, once it has a verdict and the policy's file is known
 
 
 class PickledSummaries(Sequence[TrialSummary]):

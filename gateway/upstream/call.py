@@ -17,6 +17,7 @@ from gateway.upstream.health import OutlierState
 from gateway.upstream.queue import Ticket
 from gateway.upstream.retries import is_policy_timeout, is_transient, retry_after_s
 from gateway.upstream.socket import BackendSocket
+from gateway.upstream.status import ReplicaStatus, fault_of
 from gateway.wire.envelopes import backend_error
 from gateway.wire.jsoncodec import Json, decode
 
@@ -56,6 +57,10 @@ class Call:
         self.ticket = ticket  # for its slot, where the backend has a queue
         self._response: Response | None = None
         self._is_upload = False
+        self.fault: str | None = None  # what the backend's failure was about
+        place = (candidate.model.backend.name, candidate.replica)
+        self._status = fleet.statuses.get_shared(place, ReplicaStatus)
+        self._status.calls.add(self)
         self._outlier_state = health.outlier_state
         health.started(at := fleet.clock(), candidate.team_timeout)
         if self._outlier_state:
@@ -138,11 +143,16 @@ class Call:
             self._report_to_outlier_detection(self._outlier_state, error, has_answered)
         if error or not has_answered:
             self.close()
+        self._status.calls.discard(self)
         if error:
+            if fault := fault_of(error):
+                self.fault = fault
+                self._status.failed(fault)
             self._report_to_breaker(error)
             if health.is_broken(timeout) and not was_broken:
                 log.warning("%s keeps failing for %s: %s.", self.replica, self._name, error.code)
         elif has_answered:
+            self._status.answered()
             health.succeeded(timeout)
             if was_broken:
                 log.info("%s is serving %s again.", self.replica, self._name)

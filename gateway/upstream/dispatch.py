@@ -49,6 +49,7 @@ class Dispatch:
         add_record: Callable[[Record], None] | None = None,
     ) -> None:
         self.fleet = fleet
+        self.has_money: Callable[[str], bool] = lambda team: True
         self._add_record = add_record
         self._cached_size = cached_size
 
@@ -112,11 +113,14 @@ class Dispatch:
         """Make one call for the gateway itself: a shadow, a sample, or the warming of a cache.
 
         It waits until the backend is idle, and gives way to any client that needs its slot. It
-        returns None if it would repeat a side effect, or if the backend was never idle for long
-        enough. It never fails over, and raises GatewayError or TimeoutError. With `until_answer`
-        the call ends at its first visible token. A probe that `is_asked_for` by an operator is made
-        at once. If the model begins to answer, the record `bill` gets its tokens and is stored.
+        returns None if it would repeat a side effect, if the team has spent its limit, or if the
+        backend was never idle for long enough. It never fails over, and raises GatewayError or
+        TimeoutError. With `until_answer` the call ends at its first visible token. A probe that
+        `is_asked_for` by an operator is made at once. If the model begins to answer, the record
+        `bill` gets its tokens and is stored.
         """
+        if not self.has_money(plan.team):
+            return None
         if replica:
             candidate = self.unplaced(plan)
         else:

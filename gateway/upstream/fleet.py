@@ -23,6 +23,7 @@ from gateway.upstream.retries import CallBudget
 from gateway.upstream.schedule.scheduler import UNLIMITED, Scheduler
 from gateway.upstream.schedule.workers import WorkerLoads
 from gateway.upstream.speed import ModelSpeed
+from gateway.upstream.status import ReplicaStatus
 
 _WARMING_INTERVAL_S: Final = 2.0
 _WARM_AFTER_S: Final = IDLE_CONNECTION_S - 2 * _WARMING_INTERVAL_S
@@ -48,6 +49,7 @@ class Fleet:
         self.replicas = Replicas(clock)
         self._speeds: LRU[tuple[str, str, str | None], ModelSpeed] = LRU(1024)
         self.loaded_models: dict[Address, frozenset[str]] = {}  # on each Ollama that was asked
+        self.statuses: LRU[tuple[str, Address], ReplicaStatus] = LRU(4096)  # by backend and replica
         self._queues: dict[str, SlotQueue] = {}
         self._schedulers: LRU[str, Scheduler] = LRU(1024)
         self._workers = WorkerLoads(memory) if memory and memory.count > 1 else None
@@ -94,6 +96,13 @@ class Fleet:
             max_waiting = math.ceil(spec.max_queue / self.settings.workers / count)
         scheduler.configure(slots, max_waiting)
         return scheduler
+
+    def waiting(self) -> dict[str, int]:
+        """The requests that wait in this worker, by backend."""
+        counts: dict[str, int] = {}
+        for queue in (*self._queues.values(), *(each for _, each in self._schedulers.items())):
+            counts[queue.backend] = counts.get(queue.backend, 0) + queue.waiting
+        return counts
 
     def must_load(self, model: Model, replica: Address) -> bool:
         """Whether the server is known not to have this model in memory."""

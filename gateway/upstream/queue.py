@@ -73,7 +73,7 @@ class SlotQueue:
         self.running: dict[Ticket, None] = {}  # in the order in which they started
         self.clock = clock
         self.is_down = False  # its server went away, and has not answered since
-        self._backend = backend
+        self.backend = backend
         self._queues: list[TeamQueue[Ticket]] = [TeamQueue() for _ in Priority]
         self._interactive, self._batch, self._side = self._queues
         self._running_side_calls = 0
@@ -141,7 +141,7 @@ class SlotQueue:
         return (ahead + 1) * self._average_hold_s / self.slots
 
     def overloaded(self, how: str) -> GatewayError:
-        message = f"Backend '{self._backend}' is overloaded: {how}."
+        message = f"Backend '{self.backend}' is overloaded: {how}."
         wait_s = min(max(self.expected_wait_s(is_batch=True), 1), 30)
         return GatewayError(503, "overloaded", message, headers=retry_after(wait_s))
 

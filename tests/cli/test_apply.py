@@ -5,9 +5,14 @@ import json
 import re
 from pathlib import Path
 
+import msgspec
 import pytest
 import yaml
 
+from gateway.policy.file import PolicyFile
+from gateway.policy.undo import Undo, undo_of, undone
+from gateway.reports.changes import _backend_change
+from gateway.settings import Settings
 from tests.support import events
 from tests.support.backend import Reply
 from tests.support.gateway import eventually, levers
@@ -138,6 +143,47 @@ def test_each_advice_on_each_layout(run, store, lever, layout):
     assert run("check", POLICY, "--strict")[0] == 0
     assert "already" in run("apply", f"{lever}-a", "--policy", POLICY, "--yes")[1]
     assert POLICY.read_bytes().decode() == after
+    status, said = run("apply", f"{lever}-a", "--undo", "--policy", POLICY, "--yes")
+    assert (status, POLICY.read_bytes().decode()) == (0, before), said
+
+
+@pytest.mark.parametrize("layout", ["no rules", "shared", "own"])
+@pytest.mark.parametrize("lever", ["cap", "rerank", "prefix"])
+def test_undo_keeps_the_edits_that_were_made_in_between(run, store, lever, layout):
+    def elsewhere(text):
+        return "# New.\n" + text.replace("key-b", "key-c")
+
+    def undo_after(edit):
+        POLICY.write_text(before)
+        run("apply", f"{lever}-a", "--policy", POLICY, "--yes", "--judge", "equal")
+        POLICY.write_text(edit(POLICY.read_text()))
+        status, said = run("apply", f"{lever}-a", "--undo", "--policy", POLICY, "--yes")
+        assert status == 0, said
+        return POLICY.read_text()
+
+    before, rule = LAYOUTS[layout]
+    plant(store, lever, rule)
+    assert undo_after(elsewhere) == elsewhere(before)
+    after = undo_after(lambda text: re.sub(r"( +)trial:", r"\1cache: true\n\1trial:", text))
+    was = levers_of(before, "a").model_dump(exclude={"cache"})
+    assert levers_of(after, "a").model_dump(exclude={"cache"}) == was
+    assert (bool(levers_of(after, "a").cache), levers_of(after, "b").cache) == (True, None)
+    after = undo_after(lambda text: text.replace("share: 10%", "share: 30%"))
+    assert (levers_of(after, "a").model_dump(exclude={"cache"}), "name: a" in after) == (was, False)
+    assert run("apply", f"{lever}-a", "--undo", "--policy", POLICY, "--yes")[0] == 1
+
+
+@pytest.mark.parametrize("loaded", ["", ", keep_loaded: small", ", keep_loaded: [small]"])
+@pytest.mark.parametrize("keys", [{"schedule": True}, {"keep_loaded": ["big"]}])
+def test_a_change_to_a_backend_is_undone_and_its_secret_is_not_stored(run, loaded, keys):
+    POLICY.write_text(before := SHARED.replace("backend-secret", f"backend-secret{loaded}"))
+    file = PolicyFile(POLICY, Settings())
+    edited = _backend_change(file, "main", keys).text
+    stored_undo = msgspec.json.encode(undo_of(file, edited, "", "main"))
+    file.save(edited)
+    undo = msgspec.json.decode(stored_undo, type=Undo)
+    assert undone(PolicyFile(POLICY, Settings()), undo).text == before
+    assert b"secret" not in stored_undo
 
 
 def test_the_gateway_shows_the_diff_follows_the_file_and_measures_the_gain(run, store, serve):
@@ -145,7 +191,7 @@ def test_the_gateway_shows_the_diff_follows_the_file_and_measures_the_gain(run, 
     gateway = serve(text=SHARED)
     path = gateway.settings.policy
     (advice,) = gateway.report()["a"]["advice"]
-    assert advice["command"] == f"gateway apply rerank-a --policy {path}"
+    assert advice["command"].endswith(f"--policy {path} --data-dir {store['data_dir']}")
     assert advice["diff"] in run(*advice["command"].split()[1:], "--yes")[1]
     eventually(lambda: "trial" in levers(gateway.chat()))
     tags = [levers(gateway.chat(f"Question {n}?")) for n in range(80)]

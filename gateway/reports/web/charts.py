@@ -6,9 +6,9 @@ from collections.abc import Callable
 from gateway.records.record import Record
 from gateway.records.timeline import APP, critical_path
 from gateway.reports.content import BAR_NAMES, bar_parts, part_of
-from gateway.reports.formatting import duration, moment, stage_name
+from gateway.reports.formatting import duration, moment, number, stage_name
 from gateway.reports.schema import RANKS, Percentiles, Report, SeriesPoint, TeamReport
-from gateway.reports.web.markup import Markup, tag
+from gateway.reports.web.markup import Child, Markup, tag
 
 Measure = Callable[[SeriesPoint], Percentiles]
 
@@ -51,72 +51,107 @@ def team_bars(team: TeamReport, longest_ms: float = 0) -> Markup | None:
         )
         for part in parts
     ]
-    return tag("div", tag("div.bars", rows), tag("ul.legend", legend))
+    about = tag("li", "Each bar is a whole request, to its last token.")
+    return tag("div", tag("div.bars", rows), tag("ul.legend", legend, about))
+
+
+class _TimeAxis:
+    """All of a team's charts share it, so that what happened at one time lines up."""
+
+    def __init__(self, team: TeamReport, report: Report) -> None:
+        self._team, self._step_s, self._zone = team, report.step_s, report.time_zone
+        self._start, self._end = team.series[0].at, team.series[-1].at + report.step_s
+        self.width = self.x(self._start + report.step_s)
+        is_one_day = self._end - self._start <= 86400
+        self._pattern = (
+            "%H:%M:%S" if self._step_s < 60 else "%H:%M" if is_one_day else "%d %b %H:%M"
+        )
+
+    def x(self, at: float) -> float:
+        return round(float(min(1, max(0, (at - self._start) / (self._end - self._start)))) * 100, 2)
+
+    def chart(
+        self, title: str, shapes: Child, keys: Child, scale: list[str], said: dict[int, str]
+    ) -> Markup:
+        """`said` describes each step that has a shape, by its start."""
+        hints = [
+            tag(
+                "rect",
+                tag("title", f"{self._time(at)}: {text}"),
+                x=self.x(at),
+                width=self.width,
+                height=100,
+            )
+            for at, text in said.items()
+        ]
+        marks = [
+            tag(
+                "span.mark" + ".late" * (self.x(change.at) > 70),
+                tag("span", f"policy {change.policy[:6]}"),
+                style=f"left:{self.x(change.at)}%",
+                title=f"Policy {change.policy} from {moment(change.at, time_zone=self._zone)}",
+            )
+            for change in self._team.policy_changes
+        ]
+        drawing = tag(
+            "svg",
+            shapes,
+            hints,
+            viewBox="0 0 100 100",
+            preserveAspectRatio="none",
+            role="img",
+            aria_label=f"{title} over time. Latest: {said[max(said)]}",
+        )
+        middle, end = (self._start + self._end) / 2, f"{self._time(self._end)} {self._zone}"
+        return tag(
+            "figure.chart",
+            tag("figcaption", tag("h3", title), tag("ul.legend", keys)),
+            tag("div.scale", (tag("span", label) for label in (*scale, "0"))),
+            tag("div.plot", drawing, marks),
+            tag(
+                "div.times",
+                (tag("span", t) for t in (self._time(self._start), self._time(middle), end)),
+            ),
+        )
+
+    def _time(self, at: float) -> str:
+        return moment(at, self._pattern, self._zone)
 
 
 def over_time(team: TeamReport, measure: Measure, title: str, report: Report) -> Markup | None:
-    step_s, zone = report.step_s, report.time_zone
     points = [point for point in team.series if measure(point).p50 is not None]
     if not points:
         return None
-    start, end = points[0].at, points[-1].at + step_s
+    axis, step_s, lines = _TimeAxis(team, report), report.step_s, []
     top = _round_up(max(measure(point).p99 or 0 for point in points))
-
-    def x(at: float) -> float:
-        return round(float(min(1, max(0, (at - start) / (end - start)))) * 100, 2)
-
-    lines = []
     for rank in reversed(RANKS):
         steps, previous = [], -math.inf
         for point in points:
             height = (measure(point).at(rank) or 0) / top * 100
-            place = f"{x(point.at + step_s / 2)} {100 - height:.2f}"
+            place = f"{axis.x(point.at + step_s / 2)} {100 - height:.2f}"
             # The line breaks where there was no traffic, and a lone point still shows as a dot.
             steps.append(f"L{place}" if point.at - previous <= step_s else f"M{place}h0.01")
             previous = point.at
         lines.append(tag(f"path.{rank}", d="".join(steps)))
-    pattern = "%H:%M:%S" if step_s < 60 else "%H:%M" if end - start <= 86400 else "%d %b %H:%M"
-    hints = [
-        tag(
-            "rect",
-            tag("title", f"{moment(point.at, pattern, zone)} {zone}: {_described(point, measure)}"),
-            x=x(point.at),
-            width=x(start + step_s),
-            height=100,
-        )
-        for point in points
-    ]
-    marks = [
-        tag(
-            "span.mark" + ".late" * (x(change.at) > 70),
-            tag("span", f"policy {change.policy[:6]}"),
-            style=f"left:{x(change.at)}%",
-            title=f"Policy {change.policy} from {moment(change.at, time_zone=zone)} {zone}",
-        )
-        for change in team.policy_changes
-    ]
-    drawing = tag(
-        "svg",
-        lines,
-        hints,
-        viewBox="0 0 100 100",
-        preserveAspectRatio="none",
-        role="img",
-        aria_label=f"{title} over time. Latest: {_described(points[-1], measure)}",
-    )
-    keys = tag("ul.legend", (tag("li", tag(f"i.line.{rank}"), rank) for rank in RANKS))
-    times = (
-        moment(start, pattern, zone),
-        moment((start + end) / 2, pattern, zone),
-        f"{moment(end, pattern, zone)} {zone}",
-    )
-    return tag(
-        "figure.chart",
-        tag("figcaption", tag("h3", title), keys),
-        tag("div.scale", (tag("span", label) for label in (duration(top), duration(top / 2), "0"))),
-        tag("div.plot", drawing, marks),
-        tag("div.times", (tag("span", label) for label in times)),
-    )
+    keys = [tag("li", tag(f"i.line.{rank}"), rank) for rank in RANKS]
+    said = {point.at: _described(point, measure) for point in points}
+    return axis.chart(title, lines, keys, [duration(top), duration(top / 2)], said)
+
+
+def requests_over_time(team: TeamReport, report: Report) -> Markup | None:
+    if not team.series:
+        return None
+    axis, top = _TimeAxis(team, report), _round_up(max(2, *(p.requests for p in team.series)))
+
+    def columns(name: str, count: Callable[[SeriesPoint], int]) -> Markup:
+        heights = ((axis.x(p.at), count(p) / top * 100) for p in team.series if count(p))
+        outline = (f"M{x} 100v-{max(h, 1.5):.2f}h{axis.width * 0.85:.2f}V100z" for x, h in heights)
+        return tag(f"path.column.{name}", d="".join(outline))
+
+    shapes = [columns("all", lambda p: p.requests), columns("failed", lambda p: p.errors)]
+    keys = [tag("li", tag("i.all"), "all"), tag("li", tag("i.failed"), "failed")]
+    said = {p.at: f"{p.requests:,} requests, of which {p.errors:,} failed" for p in team.series}
+    return axis.chart("Requests", shapes, keys, [number(top), number(top / 2)], said)
 
 
 def waterfall(record: Record) -> Markup:

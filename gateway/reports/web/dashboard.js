@@ -3,17 +3,27 @@
 
 const REFRESH_MS = 15000;
 const $ = (id) => document.getElementById(id);
+const SEARCH = ["find", "key", "user", "label", "status", "slower_than"];
+const ZONE = Intl.DateTimeFormat().resolvedOptions().timeZone;
 let loading = null;
 
 function addressWith(name, value) {
   const address = new URL(location.href);
   const isPeriod = name === "since" || name === "week";
-  for (const old of ["request", "trial", ...(isPeriod ? ["since", "until", "week"] : [])]) address.searchParams.delete(old);
-  // A week begins at the reader's own midnight.
-  if (name === "week" && !address.searchParams.has("tz")) address.searchParams.set("tz", Intl.DateTimeFormat().resolvedOptions().timeZone);
+  const outdated = [...(isPeriod ? ["since", "until", "week"] : []), ...(name === "find" ? SEARCH : [])];
+  for (const old of ["request", "trial", "before", ...outdated]) address.searchParams.delete(old);
+  // A week or a date begins at the reader's own midnight, also for whoever is sent the address.
+  if (name === "week" && !address.searchParams.has("tz")) address.searchParams.set("tz", ZONE);
   if (value) address.searchParams.set(name, value);
   else address.searchParams.delete(name);
   return address;
+}
+
+// Every time on the page is in one zone: that of the address, or else the reader's own.
+function query() {
+  const asked = new URLSearchParams(location.search);
+  if (!asked.has("tz")) asked.set("tz", ZONE);
+  return asked;
 }
 
 function go(address) {
@@ -29,7 +39,7 @@ function say(problem) {
 function askForKey(problem) {
   sessionStorage.removeItem("key");
   $("view").replaceChildren();
-  $("filters").hidden = $("sign-out").hidden = true;
+  $("filters").hidden = $("sign-out").hidden = $("custom").hidden = true;
   $("sign-in").hidden = false;
   $("key").focus();
   say(problem);
@@ -67,9 +77,9 @@ function showView({ html = "", troubles = [], teams, is_admin }, isRefresh) {
   view.innerHTML = html;
   view.querySelectorAll(".scroll").forEach((table, at) => (table.scrollLeft = scrolled[at] ?? 0));
   view.prepend(...troubles.map((text) => element("section", { className: "card trouble", textContent: text })));
-  if (!html && teams && !is_admin) {
-    const own = element("a", { textContent: `Show your own team, ${teams[0]}` });
-    Object.assign(own.dataset, { set: "team", to: teams[0] });
+  if (!html && teams) {
+    const own = element("a", { textContent: is_admin ? "Show all teams" : `Show your own team, ${teams[0]}` });
+    Object.assign(own.dataset, { set: "team", to: is_admin ? "" : teams[0] });
     view.appendChild(element("section", { className: "card empty" })).append(own);
   }
   for (const link of view.querySelectorAll("a[data-set]")) link.href = addressWith(link.dataset.set, link.dataset.to);
@@ -91,11 +101,8 @@ function ask(path, signal) {
 }
 
 async function download(format) {
-  const query = new URLSearchParams({ format });
-  for (const [name, value] of new URLSearchParams(location.search)) {
-    if (["team", "since", "until", "week", "tz"].includes(name)) query.set(name, value);
-  }
-  const response = await ask(`gateway/report?${query}`);
+  const wanted = [...query()].filter(([name]) => ["team", "since", "until", "week", "tz"].includes(name));
+  const response = await ask(`gateway/report?${new URLSearchParams([...wanted, ["format", format]])}`);
   if (!response.ok) return say((await response.json()).error.message);
   const name = response.headers.get("content-disposition").match(/filename="(.*)"/)[1];
   const href = URL.createObjectURL(await response.blob());
@@ -109,7 +116,7 @@ async function load({ quietly = false } = {}) {
   const key = sessionStorage.getItem("key");
   $("view").setAttribute("aria-busy", !quietly);
   try {
-    const response = await ask(`dashboard/view${location.search}`, mine.signal);
+    const response = await ask(`dashboard/view?${query()}`, mine.signal);
     const answer = await response.json();
     if (response.status === 401) return askForKey(key ? answer.error.message : "");
     if (response.ok && !answer.is_admin) {
@@ -118,7 +125,7 @@ async function load({ quietly = false } = {}) {
       address.searchParams.set("team", answer.teams[0]);
       history.replaceState(null, "", address);
     }
-    showFilters(answer);
+    if (!quietly) showFilters(answer); // which would close a list that is open
     showView(answer, quietly);
     say(response.ok ? "" : answer.error.message);
   } catch (error) {
@@ -150,11 +157,28 @@ $("sign-in").onsubmit = (event) => {
 };
 $("sign-out").onclick = () => {
   loading?.abort();
+  history.replaceState(null, "", location.pathname); // the next key may be another team's
   askForKey("");
 };
 $("refresh").onclick = () => load();
 $("team").onchange = () => go(addressWith("team", $("team").value));
+$("custom").onsubmit = (event) => {
+  event.preventDefault();
+  const address = addressWith("since", $("from").value);
+  if ($("to").value) address.searchParams.set("until", $("to").value);
+  if (!address.searchParams.has("tz")) address.searchParams.set("tz", ZONE);
+  $("custom").hidden = true;
+  go(address);
+};
+$("view").onsubmit = (event) => {
+  event.preventDefault();
+  const address = addressWith("find", "1");
+  for (const [name, value] of new FormData(event.target)) if (value.trim()) address.searchParams.set(name, value.trim());
+  go(address);
+};
 $("since").onchange = () => {
+  $("custom").hidden = $("since").value !== "custom";
+  if (!$("custom").hidden) return $("from").focus();
   const [value, name = "since"] = $("since").value.split("=").reverse();
   const [start, until] = value.split(" to ");
   const address = addressWith(name, start);
@@ -177,7 +201,7 @@ onpopstate = () => load();
 setInterval(() => {
   // A refresh would take the focus or the selection from someone who is using it.
   const focused = document.activeElement;
-  const inUse = (focused !== $("view") && $("view").contains(focused)) || focused.matches("select") || !getSelection().isCollapsed;
+  const inUse = (focused !== $("view") && $("view").contains(focused)) || !getSelection().isCollapsed || $("view").querySelector("details[open]");
   if (!document.hidden && !loading && !inUse && $("sign-in").hidden) load({ quietly: true });
 }, REFRESH_MS);
 

@@ -32,7 +32,7 @@ def _html_of(children: Iterable[Child]) -> str:
     return "".join(parts)
 
 
-def tag(name: str, *children: Child, **attributes: object) -> Markup:
+def tag(name: str, /, *children: Child, **attributes: object) -> Markup:
     """`tag("p.note", text, aria_label=...)`. Classes follow the name, and None is left out."""
     name, opening = _opening(name)
     for key, value in attributes.items():
@@ -72,6 +72,10 @@ def prose(text: str) -> list[str]:
     """Text in which backticks mark code."""
     pieces = printable(text).split("`")
     return [tag("code", piece) if place % 2 else piece for place, piece in enumerate(pieces)]
+
+
+def state_badge(state: str) -> Markup:
+    return tag(f"span.badge.{state.replace(' ', '-')}", state)
 
 
 def facts(found: list[tuple[str, str]]) -> Markup:

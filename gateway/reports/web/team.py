@@ -2,7 +2,7 @@
 
 from gateway.reports import content
 from gateway.reports.advice import FEWEST_REQUESTS
-from gateway.reports.concerns import is_failing
+from gateway.reports.concerns import is_failing_now
 from gateway.reports.formatting import (
     UNKNOWN,
     duration,
@@ -22,7 +22,7 @@ from gateway.reports.schema import (
     Report,
     TeamReport,
 )
-from gateway.reports.web.charts import over_time, stacked_bar, team_bars
+from gateway.reports.web.charts import over_time, requests_over_time, stacked_bar, team_bars
 from gateway.reports.web.markup import (
     Child,
     LinkMaker,
@@ -31,14 +31,16 @@ from gateway.reports.web.markup import (
     grid,
     link,
     prose,
+    state_badge,
     table,
     tag,
 )
 
 _CAUSES_AT_A_GLANCE = 3
+_UNSETTLED = ("on trial", "blocked", "passed", "stopped")
 
 
-def glance(team: TeamReport, longest_ms: float) -> Markup:
+def glance(team: TeamReport, longest_ms: float, zone: str, *, is_calm: bool) -> Markup:
     """`longest_ms` is the width of the bars, which all teams share."""
     first, verdict = team.advice[0] if team.advice else None, None
     if first:
@@ -46,22 +48,30 @@ def glance(team: TeamReport, longest_ms: float) -> Markup:
         verdict = tag("p.verdict", tag("strong", title), " ", first.gain.text)
     others = [c for c in team.concerns if c.kind != "failures"][: 0 if first else 1]
     return tag(
-        "section.card.glance" + ".failing" * is_failing(team),
+        "section.card.glance" + ".failing" * is_failing_now(team),
         _heading(team, link(printable(team.team), "team", team.team)),
-        _failures(team, team.failures[:_CAUSES_AT_A_GLANCE], link),
+        _failures(team, team.failures[:_CAUSES_AT_A_GLANCE], link, zone),
         _tiles(team),
         tag(
             "div",
             team_bars(team, longest_ms),
             (tag("p.verdict.concern", tag("strong", c.title), " ", prose(c.text)) for c in others),
-            verdict or (None if team.concerns else _no_advice(team)),
+            verdict or (None if team.concerns else _no_advice(team, is_calm=is_calm)),
         ),
     )
 
 
-def in_full(team: TeamReport, report: Report, linked: LinkMaker, trials: Child = None) -> Markup:
+def in_full(
+    team: TeamReport,
+    report: Report,
+    linked: LinkMaker,
+    trials: Child = None,
+    *,
+    is_calm: bool = True,
+) -> Markup:
     zone = report.time_zone
     charts = [
+        requests_over_time(team, report),
         over_time(team, lambda point: point.ttft_ms, "Time to first token", report),
         over_time(team, lambda point: point.total_ms, "Total time", report),
     ]
@@ -70,15 +80,16 @@ def in_full(team: TeamReport, report: Report, linked: LinkMaker, trials: Child =
         for concern in team.concerns
         if concern.kind != "failures"
     )
-    advice = tag("ol.advice", map(_advice, team.advice)) if team.advice else _no_advice(team)
+    advice = tag("ol.advice", map(_advice, team.advice)) if team.advice else None
+    advice = advice or _no_advice(team, is_calm=is_calm)
     applied = tag("ol.advice", (_applied(taken, zone) for taken in team.applied))
     costs = [table(content.spend(team)), table(content.lever_costs(team))]
     return tag(
         "article",
         tag(
-            "section.card" + ".failing" * is_failing(team),
+            "section.card" + ".failing" * is_failing_now(team),
             _heading(team, printable(team.team)),
-            _failures(team, team.failures, linked),
+            _failures(team, team.failures, linked, zone),
             _tiles(team),
             team_bars(team),
             concerns,
@@ -121,14 +132,21 @@ def _heading(team: TeamReport, name: Child) -> Markup:
     )
 
 
-def _failures(team: TeamReport, failures: list[Failure], linked: LinkMaker) -> Markup | None:
+def _failures(
+    team: TeamReport, failures: list[Failure], linked: LinkMaker, zone: str
+) -> Markup | None:
     def cause(failure: Failure) -> Markup:
         models = f" Model: {', '.join(failure.models)}." if failure.models else ""
         latest = (linked(tag("code", found.id), "request", found.id) for found in failure.latest)
+        last = (
+            f" The last was at {moment(failure.last_at, '%d %b %H:%M:%S', zone)}."
+            if failure.last_at
+            else ""
+        )
         return tag(
             "li",
             tag("strong", f"{failure.requests:,} with {printable(content.cause(failure))}. "),
-            prose(failure.meaning + models),
+            prose(failure.meaning + models + last),
             tag("span.requests", latest),
         )
 
@@ -167,11 +185,19 @@ def _tile(label: str, value: str, note: str, trend: Child = None) -> Markup:
     return tag("div", tag("dt", label), tag("dd.value", value, trend), tag("dd.note", note))
 
 
-def _no_advice(team: TeamReport) -> Markup:
+def _no_advice(team: TeamReport, *, is_calm: bool) -> Markup:
+    """`is_calm` says that no backend is in trouble now."""
+    if open_change := next((c for c in team.applied if c.state in _UNSETTLED), None):
+        said = (
+            f"There is no further advice. The change '{open_change.title}' is {open_change.state}."
+        )
+        return tag("p.verdict.quiet", printable(said))
     if team.sampled < FEWEST_REQUESTS:
         return tag("p.verdict.quiet", f"Advice needs at least {FEWEST_REQUESTS} timed requests.")
     if team.concerns:
         return tag("p.verdict.quiet", "No lever would mend what is listed above.")
+    if not is_calm:
+        return tag("p.verdict.quiet", "No lever would help. See the backends' state at the top.")
     return tag("p.verdict.fine", "Nothing stands out: no lever would gain much here.")
 
 
@@ -182,7 +208,10 @@ def _advice(advice: Advice) -> Markup:
     words = tag(
         "div",
         tag(
-            "h4", printable(advice.title), tag("span.badge", f"{stage_name(advice.stage)}, {share}")
+            "h4",
+            printable(advice.title),
+            state_badge(advice.state),
+            tag("span.badge", f"{stage_name(advice.stage)}, {share}"),
         ),
         tag("p", prose(f"{advice.evidence} {advice.remedy}")),
         tag("p.gain", advice.gain.text),
@@ -208,11 +237,19 @@ def _applied(taken: AppliedAdvice, zone: str) -> Markup:
         [name, *(duration(times.at(rank) if times else None) for rank in RANKS[:2])]
         for name, times in rows.items()
     ]
-    when = moment(taken.at, "%d %b %H:%M", zone)
+    since = taken.state_since and f"since {moment(taken.state_since, '%d %b %H:%M', zone)}"
     words = tag(
-        "div", tag("h4", printable(taken.title), tag("span.badge", when)), tag("p", taken.text)
+        "div",
+        tag(
+            "h4", printable(taken.title), state_badge(taken.state), tag("span.note", since or None)
+        ),
+        tag("p", prose(taken.state_text)),
+        tag("p", taken.text),
     )
-    return tag("li", words, grid("Predicted and measured", ["", "p50", "p95"], cells, labels=1))
+    is_measured = taken.before_ms.p50 is not None and taken.state not in ("removed", "stopped")
+    measured = grid("Predicted and measured", ["", "p50", "p95"], cells, labels=1)
+    command = tag("pre.command", printable(taken.command)) if taken.command else None
+    return tag("li", words, tag("div", measured if is_measured else None, command))
 
 
 def _slowest(team: TeamReport, linked: LinkMaker, zone: str) -> Markup | None:

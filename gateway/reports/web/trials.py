@@ -1,19 +1,19 @@
 """A trial on a page: both arms' latency, the interval against the margin, and the lost pairs."""
 
+import json
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
 from gateway.reports import trials as said
 from gateway.reports.formatting import duration, moment, percent, printable
-from gateway.reports.web.markup import Child, Markup, prose, tag
+from gateway.reports.web.markup import Child, Markup, prose, state_badge, tag
 from gateway.store.texts import LostPair, LostPairStore, Side
 from gateway.trials.summary import TrialSummary
 from gateway.wire.apis import DIALECTS
 from gateway.wire.conversation import Conversation
 
 _LOST_SHOWN = 20
-_LONGEST_TEXT = 2000
 
 
 def lost_pairs(data_dir: Path, trial: TrialSummary) -> list[LostPair]:
@@ -22,29 +22,31 @@ def lost_pairs(data_dir: Path, trial: TrialSummary) -> list[LostPair]:
     return list(deque((pair for pair in stored if pair.trial == trial.id), _LOST_SHOWN))[::-1]
 
 
-def trial_card(trial: TrialSummary, name: Child, details: Child = None) -> Markup:
-    heading = tag(
-        "header",
-        tag("h2", name),
-        tag(f"span.badge.{'blocked' if trial.blocked_by else trial.state}", said.state(trial)),
-        tag("span.note", f"{printable(trial.team)}, since {moment(trial.started_at)} UTC"),
+def trial_card(trial: TrialSummary, name: Child, zone: str, details: Child = None) -> Markup:
+    state, at = said.state(trial), said.since(trial)
+    when = (
+        f"since {moment(at, time_zone=zone)}"
+        if at
+        else f"begun {moment(trial.started_at, time_zone=zone)}"
     )
+    note = tag("span.note", f"{printable(trial.team)}, {when} {zone}")
     return tag(
         "section.card.trial",
-        heading,
+        tag("header", tag("h2", name), state_badge(state), note),
         tag(
-            "p.verdict.concern" if trial.blocked_by else "p.verdict",
+            "p.verdict" + ".concern" * (state in ("blocked", "stopped")),
             tag("strong", prose(trial.reason)),
             " ",
-            prose(said.block(trial) or said.speed(trial)),
+            prose(f"{said.speed(trial)} {said.next_step(trial)}"),
         ),
+        tag("pre.command", printable(trial.command)) if trial.command else None,
         _tiles(trial),
         tag("div.columns", _interval_chart(trial), _latency_bars(trial)),
         details,
     )
 
 
-def lost_card(pairs: Sequence[LostPair]) -> Markup:
+def lost_card(pairs: Sequence[LostPair], zone: str) -> Markup:
     if not pairs:
         note = "None is stored here. A rule keeps its lost pairs only if it has "
         return tag(
@@ -52,7 +54,8 @@ def lost_card(pairs: Sequence[LostPair]) -> Markup:
             tag("h3", "Lost pairs"),
             tag("p.note", note, tag("code", "capture"), "."),
         )
-    return tag("section.card", tag("h3", "Latest lost pairs"), tag("ol.lost", map(_lost, pairs)))
+    listed = tag("ol.lost", (_lost(pair, zone) for pair in pairs))
+    return tag("section.card", tag("h3", "Latest lost pairs"), listed)
 
 
 def _tiles(trial: TrialSummary) -> Markup:
@@ -63,7 +66,11 @@ def _tiles(trial: TrialSummary) -> Markup:
             percent(trial.share),
             f"{trial.requests['on']:,} requests so far",
         ),
-        ("Gain in points", said.points(trial.quality.gain), said.interval(trial)),
+        (
+            "Better less worse, of 100 answers",
+            said.points(trial.quality.gain),
+            f"surely within {said.interval(trial)}",
+        ),
         ("Pairs", f"{trial.pairs:,}", said.outcomes(trial)),
         ("First token, p95", p95["on"], f"control {p95['control']}"),
     )
@@ -74,7 +81,7 @@ def _tiles(trial: TrialSummary) -> Markup:
 
 
 def _interval_chart(trial: TrialSummary) -> Markup:
-    title, quality = "Gain in answers, in points", trial.quality
+    title, quality = "Better less worse, of 100 answers", trial.quality
     points = [(p.pairs, p.gain, p.low, p.high) for p in trial.history if p.pairs < trial.pairs]
     if quality.gain is None:
         return tag("div", tag("h3", title), tag("p.note", "It is drawn from the first pair on."))
@@ -99,7 +106,7 @@ def _interval_chart(trial: TrialSummary) -> Markup:
         role="img",
         aria_label=f"{title}: {said.interval(trial)} after {trial.pairs} pairs",
     )
-    keys = {"estimate": "gain", "band": "interval", "margin": "margin"}
+    keys = {"estimate": "so far", "band": "surely within", "margin": "loss allowed"}
     legend = tag("ul.legend", (tag("li", tag(f"i.line.{k}"), text) for k, text in keys.items()))
     scale = (f"+{reach * 100:.0f}", "0", f"-{reach * 100:.0f}")
     return tag(
@@ -135,15 +142,17 @@ def _latency_bars(trial: TrialSummary) -> Markup:
     return tag("figure.arms", caption, tag("div.bars", bars))
 
 
-def _lost(pair: LostPair) -> Markup:
+def _lost(pair: LostPair, zone: str) -> Markup:
     def side(name: str, answer: Side) -> Markup:
         note = f"{name}: {printable(answer.model)}, {duration(answer.total_ms)}"
-        return tag("div", tag("p.note", note), tag("pre", _shortened(answer.answer)))
+        return tag("div", tag("p.note", note), tag("pre", _sendable(answer.answer)))
 
+    whole = json.dumps(pair.request, indent=2, ensure_ascii=False)
     return tag(
         "li",
-        tag("p.note", tag("code", pair.id), f" {moment(pair.at)} UTC"),
-        tag("p.asked", _shortened(_question(pair))),
+        tag("p.note", tag("code", pair.id), f" {moment(pair.at, time_zone=zone)} {zone}"),
+        tag("p.asked", _sendable(_question(pair))),
+        tag("details", tag("summary", "The whole request"), tag("pre", _sendable(whole))),
         tag("div.columns", side("Levers on", pair.on), side("Control", pair.control)),
     )
 
@@ -155,6 +164,5 @@ def _question(pair: LostPair) -> str:
     return str(pair.request.get("prompt", ""))
 
 
-def _shortened(text: str) -> str:
-    text = text.encode(errors="replace").decode()  # half an emoji cannot be sent
-    return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]} [...]"
+def _sendable(text: str) -> str:
+    return text.encode(errors="replace").decode()  # half an emoji cannot be sent

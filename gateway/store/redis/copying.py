@@ -169,6 +169,11 @@ async def keep_both(rows: RedisRows, theirs: Row, body: bytes) -> bool:
     return True
 
 
+async def keep_theirs(rows: RedisRows, theirs: Row, body: bytes) -> bool:
+    """For spending, where a row is one worker's own, and so has been copied before."""
+    return True
+
+
 async def join_lists(rows: RedisRows, theirs: Row, body: bytes) -> bool:
     """For notices, where a team has one row: its unsent notices and firing alerts join Redis's."""
     try:

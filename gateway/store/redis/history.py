@@ -23,6 +23,7 @@ from redis import exceptions
 
 from gateway.records.record import Record, is_readable, read_record
 from gateway.records.rollup import Group, Rollup
+from gateway.records.search import Query
 from gateway.records.summing import by_group, rollups_by_period
 from gateway.store.base import EntryKind, StoreError, rarest, rarity_of
 from gateway.store.redis.address import FAILURES, RedisAddress
@@ -228,6 +229,21 @@ class RedisSnapshot:
             return [*listed, *(record for record in loose if rarity_of(record.id) == rarity)][:most]
 
         return rarest(size, with_rarity)
+
+    def search(self, query: Query) -> Iterator[tuple[float, list[Record]]]:
+        yield math.inf, [r for r in self._loose if query.matches(r) and is_readable(r)]
+        whose, seen = b"" if query.team is None else team_id(query.team).encode(), set[bytes]()
+        latest, skipped = min(query.until, 9e11), 0
+        while page := self._session.call(
+            *("ZREVRANGEBYSCORE", "by-time", latest, query.since, "LIMIT", skipped, _PER_CALL * 5)
+        ):
+            listings = [name for name in page if name.startswith(whose) and name not in seen]
+            records = [r for r in self._listed(listings) if query.matches(r) and is_readable(r)]
+            yield latest, records
+            # The next page begins at this one's last time, which other records may share.
+            last_at = float(self._session.call("ZSCORE", "by-time", page[-1]) or 0)
+            latest, skipped = last_at, skipped + len(page) if last_at == latest else 1
+            seen = set(page)
 
     def record(self, request_id: str) -> Record | None:
         found = self._session.records([request_id.encode(errors="replace")])

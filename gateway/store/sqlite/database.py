@@ -26,7 +26,7 @@ T = TypeVar("T")
 Migrations = tuple[tuple[str, ...], ...]
 
 # The gateway's files are listed by name, because the folder may also hold others.
-_DATABASES = "gateway jobs trials notices stops shadow captured lost-pairs".split()
+_DATABASES = "gateway jobs trials notices spend present stops shadow captured lost-pairs".split()
 _OTHER_FILES = ("*.gateway", "gateways.lock", "moving.lock", "moved-to-redis.json", "evals/*.jsonl")
 _SQLITE_SUFFIXES = ("", "-wal", "-shm", "-journal")
 _CORRUPT = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
@@ -82,6 +82,12 @@ MIGRATIONS: Migrations = (
         " ON CONFLICT (kind, team) DO UPDATE SET held = held + new.size; END",
         "CREATE TRIGGER entry_deleted AFTER DELETE ON entries BEGIN UPDATE entry_sizes"
         " SET held = held - old.size WHERE kind = old.kind AND team = old.team; END",
+    ),
+    (
+        # The summaries by which a search skips records; see search.py.
+        "CREATE TABLE blocks (block INTEGER PRIMARY KEY, first_at REAL NOT NULL,"
+        " last_at REAL NOT NULL, slowest_ms REAL NOT NULL, terms BLOB NOT NULL)",
+        "CREATE INDEX blocks_by_time ON blocks (last_at)",
     ),
 )
 

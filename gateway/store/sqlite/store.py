@@ -12,6 +12,7 @@ import msgspec
 
 from gateway.records.record import Record, is_readable, read_record
 from gateway.records.rollup import Group, Rollup, expiry_by_span
+from gateway.records.search import Query
 from gateway.records.summing import rollups_by_period
 from gateway.store.base import MAX_RARITY, Damage, Entry, EntryKind, excess, excess_records, rarest
 from gateway.store.sqlite.database import (
@@ -21,6 +22,7 @@ from gateway.store.sqlite.database import (
     last_to_evict,
     translating_errors,
 )
+from gateway.store.sqlite.search import matches_by_block, summarise_blocks
 
 FILE_NAME = "gateway.sqlite3"
 
@@ -36,6 +38,7 @@ DELETE FROM records WHERE seq IN (
 )
 """
 _ROLL_UP_BATCH = 20_000
+_SUMMARISING_S = 10
 _IN_PERIOD = "at >= ?1 AND at < ?2 AND (?3 IS NULL OR team = ?3)"
 _LAST_ROLLED = "(SELECT seq FROM rolled_up)"
 _ONE_ROLLUP = (
@@ -90,6 +93,7 @@ class SqliteStore:
         now = time.time()
         expired = (
             ("records", "at < ?", records_before),
+            ("blocks", "last_at < ?", records_before),
             ("entries", "expires_at < ?", now),
             *(
                 ("rollups", f"span = {span} AND start < ?", before)
@@ -184,6 +188,7 @@ class SqliteHistory:
         with translating_errors(self.path), contextlib.closing(connect_if_exists(self.path)) as db:
             while _roll_up_batch(db) == _ROLL_UP_BATCH:
                 pass
+            summarise_blocks(db, _SUMMARISING_S)
 
 
 def newest_record_id(db: sqlite3.Connection) -> str | None:
@@ -255,6 +260,9 @@ class SqliteSnapshot:
         return rarest(
             size, lambda rarity, most: self._records(where, team, rarity, since, until, most)
         )
+
+    def search(self, query: Query) -> Iterator[tuple[float, list[Record]]]:
+        return matches_by_block(self._db, query)
 
     def record(self, request_id: str) -> Record | None:
         return next(filter(is_readable, self._records("WHERE id = ?", request_id)), None)
