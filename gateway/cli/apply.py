@@ -81,13 +81,10 @@ def run_apply(arguments: argparse.Namespace, settings: Settings) -> int:
     whose = f"every team on backend {advice.backend}" if advice.backend else f"team {team.team}"
     print(printable(f"{advice.title}, for {whose}. {advice.gain.text}"), end="\n\n")
     print(*map(printable, change.diff.splitlines()), sep="\n", end="\n\n")
-    can_judge = not change.is_trial or _test_judge(change.judge, edited, team.team, settings)
+    can_judge = not change.is_trial or judge_works(change.judge, edited, team.team, settings)
     if not confirmed(f"Write this to {file.path}?", arguments):
         return 1
-    at = time.time()
-    undo = msgspec.json.encode(undo_of(file, change.text, change.rule, advice.backend))
-    asyncio.run(_store(Entry(_UNDO, advice.id, undo, at + _UNDO_KEPT_S, team.team), settings))
-    file.save(change.text)
+    make_change(file, team.team, advice, change, settings)
     print(f"Wrote {file.path}. A gateway that serves it follows within a second.")
     if change.is_trial:
         rises = "rises as judged pairs come in" if can_judge else "rises once a judge works"
@@ -100,8 +97,23 @@ def run_apply(arguments: argparse.Namespace, settings: Settings) -> int:
         if _may_capture(change, file):
             print("The rule has no `capture`, so the pairs that it loses are not kept to be read.")
         print("`gateway trials` shows how it is going.")
+    if advice.forecast:
+        print("The report will show the measured gain beside the predicted one.")
+    undoing = Commands(file.path, history).line("apply", advice.id, "--undo")
+    print(printable(f"To take it back: {undoing}"))
+    return 0
+
+
+def make_change(
+    file: PolicyFile, team: str, advice: Advice, change: ProposedChange, settings: Settings
+) -> None:
+    """Save the change, and store what the report and `--undo` need to know of it."""
+    at = time.time()
+    undo = msgspec.json.encode(undo_of(file, change.text, change.rule, advice.backend))
+    store_entry(Entry(_UNDO, advice.id, undo, at + _UNDO_KEPT_S, team), settings)
+    file.save(change.text)
     forecast = advice.forecast or Forecast("total", _NO_TIMES, _NO_TIMES)
-    rule = next((rule for rule in edited.rules if rule.name == change.rule), None)
+    rule = next((r for r in file.compile(change.text).rules if r.name == change.rule), None)
     applied = AppliedAdvice(
         id=advice.id,
         title=advice.title,
@@ -117,14 +129,9 @@ def run_apply(arguments: argparse.Namespace, settings: Settings) -> int:
         backend_keys=advice.backend_keys,
         tried=[x.name for x in levers_on_trial(rule.levers)] if rule and change.is_trial else [],
     )
-    with history.snapshot() as snapshot:
-        entry = entry_with(applied, file.policy.hash, team.team, snapshot, settings.retention)
-    asyncio.run(_store(entry, settings))
-    if advice.forecast:
-        print("The report will show the measured gain beside the predicted one.")
-    undoing = Commands(file.path, history).line("apply", advice.id, "--undo")
-    print(printable(f"To take it back: {undoing}"))
-    return 0
+    with history_of(settings).snapshot() as snapshot:
+        entry = entry_with(applied, file.policy.hash, team, snapshot, settings.retention)
+    store_entry(entry, settings)
 
 
 def _undo(
@@ -147,8 +154,8 @@ def _undo(
     if not confirmed(f"Write this to {file.path}?", arguments):
         return 1
     file.save(text)
-    asyncio.run(_store(entry, settings))
-    asyncio.run(_store(Entry(_UNDO, advice_id, b"", time.time(), team), settings))
+    store_entry(entry, settings)
+    store_entry(Entry(_UNDO, advice_id, b"", time.time(), team), settings)
     print(f"Wrote {file.path}. The change is removed.")
     return 0
 
@@ -221,7 +228,7 @@ def _refuse_stopped_levers(settings: Settings, edited: Policy, team: str, rule: 
         )
 
 
-def _test_judge(judge: str, policy: Policy, team: str, settings: Settings) -> bool:
+def judge_works(judge: str, policy: Policy, team: str, settings: Settings) -> bool:
     if judge == EQUAL:
         print("The judge is `equal`, so an answer that differs counts as worse.", end="\n\n")
         return True
@@ -241,6 +248,9 @@ def _test_judge(judge: str, policy: Policy, team: str, settings: Settings) -> bo
     return False
 
 
-async def _store(entry: Entry, settings: Settings) -> None:
-    async with open_store(settings) as (store, _):
-        await store.put_entries([entry])
+def store_entry(entry: Entry, settings: Settings) -> None:
+    async def put() -> None:
+        async with open_store(settings) as (store, _):
+            await store.put_entries([entry])
+
+    asyncio.run(put())

@@ -145,6 +145,8 @@ async def _export_pairs(store: PairStore, arguments: argparse.Namespace, setting
 
 def _pair_row(pair: Pair, request: Conversation, passed: bool, labeller: str) -> Json:
     """The large tier's answer is the standard, so it passes by definition."""
+    from gateway.levers.route.lever import last_turn
+
     return {
         "version": _VERSION,
         "id": pair.id,
@@ -153,7 +155,7 @@ def _pair_row(pair: Pair, request: Conversation, passed: bool, labeller: str) ->
         "api": pair.api,
         "request": pair.request,
         **({"headers": pair.headers} if pair.headers else {}),
-        "prompt": own_words(request.question()),
+        "prompt": last_turn(request),
         "reference": pair.large.answer,
         "small_ok": passed,
         "large_ok": True,

@@ -33,6 +33,7 @@ _COMMANDS = {
     "requests": ("report", "find requests by time, key, user, label, status or slowness"),
     "apply": ("apply", "make the change that a piece of advice asks for, or take it back"),
     "trials": ("trials", "show how each trial of a lever is going"),
+    "tune": ("tune", "search for a team's fastest policy, and prove that its answers hold"),
     "whatif": ("report", "predict from recorded requests what another policy would do"),
     "eval": ("eval", "measure what each lever saves and what it changes"),
     "probe": ("probe", "measure a backend's speed"),
@@ -40,7 +41,7 @@ _COMMANDS = {
     "shadow": ("export", "export the pairs that shadow traffic stored"),
     "train": ("train", "fit a router to your own outcomes"),
 }
-_READING_THE_STORE = ("report", "requests", "apply", "trials", "whatif")
+_READING_THE_STORE = ("report", "requests", "apply", "trials", "tune", "whatif")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

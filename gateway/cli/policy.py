@@ -181,4 +181,5 @@ def run_schema(arguments: argparse.Namespace, _settings: Settings) -> None:
     if arguments.format == "markdown":
         print(reference(), end="")
     else:
-        print(json.dumps(PolicySpec.model_json_schema(), indent=2))
+        dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+        print(json.dumps(dialect | PolicySpec.model_json_schema(), indent=2))

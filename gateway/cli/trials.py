@@ -141,7 +141,7 @@ def _finish(arguments: argparse.Namespace, settings: Settings) -> int:
     if not confirmed(f"Write this to {file.path}?", arguments):
         return 1
     file.save(text)
-    asyncio.run(_dismiss(outdated, settings))
+    asyncio.run(dismiss_runs(outdated, settings))
     print(f"Wrote {file.path}. A gateway that serves it follows within a second.")
     return 0
 
@@ -251,7 +251,7 @@ def _restart(arguments: argparse.Namespace, settings: Settings) -> int:
                 )
     if not confirmed("Begin again?", arguments):
         return 1
-    asyncio.run(_dismiss(ended, settings))
+    asyncio.run(dismiss_runs(ended, settings))
     print("Restarted. A gateway on this store follows within a second.")
     return 0
 
@@ -297,7 +297,7 @@ def _names(active_stops: list[ActiveStop]) -> str:
     return ", ".join(lever.name for stop in active_stops for lever in stop.levers)
 
 
-async def _dismiss(runs: list[TrialRun], settings: Settings) -> None:
+async def dismiss_runs(runs: list[TrialRun], settings: Settings) -> None:
     def dismiss(run: TrialRun, stored: TrialRow) -> None:
         found = stored.run_by_id(run.id)
         (found if found and found.state == run.state else stored.put(run)).is_dismissed = True

@@ -17,11 +17,12 @@ from sklearn.linear_model import Ridge  # type: ignore[import-untyped]
 
 from gateway.lab.rows import LabError, read_rows
 from gateway.levers.route import trained
+from gateway.levers.route.lever import last_turn
 from gateway.levers.route.trained import features
 from gateway.policy.router_file import BUCKETS, FORMAT, VERSION, RouterFile, TrainedRouter
 from gateway.policy.values import as_boolean
 from gateway.wire.agent_context import own_words
-from gateway.wire.content import text_of
+from gateway.wire.chat.request import ChatRequest
 from gateway.wire.jsoncodec import Json
 
 _TIER_NAMES = {"small": ("small", "weak"), "large": ("large", "strong")}
@@ -64,8 +65,8 @@ def read_outcomes(path: Path) -> list[TierOutcome]:
 def _prompt(row: Json) -> str:
     prompt = row.get("prompt")
     if prompt is None and isinstance(messages := row.get("messages"), list):
-        asked = [m for m in messages if isinstance(m, dict) and m.get("role") == "user"]
-        prompt = text_of(asked[-1].get("content")) if asked else None
+        turns = [m for m in messages if isinstance(m, dict) and isinstance(m.get("role"), str)]
+        prompt = last_turn(ChatRequest({"messages": turns}))
     if not (isinstance(prompt, str) and prompt.strip()):
         raise ValueError("needs a 'prompt' with text, or 'messages' with a user's turn")
     return own_words(prompt) or prompt  # as the router will see it

@@ -164,6 +164,8 @@ class Compare(Section):
     """A listed model, `{url: ...}`, or `equal`, which counts any different answer as worse."""
     tokens_per_hour: Count = 200_000
     """The most tokens, in and out, that one team's second answers and judge may use."""
+    total_tokens: OrOff[Count] = None
+    """The most that they may use over the whole trial."""
 
 
 class TrialSpec(Section):
@@ -176,6 +178,7 @@ class TrialSpec(Section):
     max_loss: Annotated[Share, AfterValidator(_margin)] = 0.05
     """By how much worse answers may outnumber better ones, as a share of all pairs."""
     compare: Compare = Compare()
+    """How the answers of the two arms are compared."""
     promote: bool = False
     """Raise the share in steps as the pairs come in, and to 95% once the levers have passed."""
 
@@ -246,6 +249,7 @@ class Moderation(Section):
     mode: Keyword[Literal["before", "speculative"]] = "before"
     """`speculative` starts the model at once, and releases nothing before the verdict."""
     timeout: Duration = 2.0
+    """How long to wait for the checker. After that, `on_error` decides."""
     on_error: Keyword[Literal["block", "allow"]] = "block"
     """What happens to text that could not be checked."""
     thresholds: Named[Annotated[float, Field(ge=0, le=1)]] = Field(default_factory=dict)
@@ -264,6 +268,7 @@ class Rerank(Section):
     backend: Name | None = None
     """The backend whose /rerank is asked."""
     model: Name | None = None
+    """The reranking model."""
     timeout: Duration = 0.5
     """How long to wait for the reranker. After that, the search's own order is used."""
 
@@ -278,7 +283,9 @@ class Retrieval(Section):
     max_tokens: Count = 4000
     """The most that the passages may add to the prompt."""
     timeout: Duration = 1.0
+    """How long to wait for the search."""
     rerank: OrOff[Rerank] = None
+    """Have a reranker put the results in order."""
 
 
 class Prefetch(Section):
@@ -321,6 +328,8 @@ class Capture(Section):
     """The share of the rule's requests that are stored, with their answers."""
     retention: Duration = 3 * 86400.0
     """How long their text is kept."""
+    pairs: Keyword[Literal["lost", "all"]] = "lost"
+    """Which judged pairs of the rule's trial are stored. `gateway tune` learns from `all`."""
 
 
 class StoreResponses(Section):
@@ -330,9 +339,13 @@ class StoreResponses(Section):
 
 class Control(Section):
     max_tokens: OrOff[Count] = None
+    """The control's cap."""
     max_structured_tokens: OrOff[Count] = None
+    """The control's cap for JSON and tool calls."""
     max_effort: OrOff[Keyword[Effort]] = None
+    """The control's ceiling on reasoning effort."""
     retrieval: Retrieval | None = None
+    """The control's settings for retrieval."""
 
 
 class Trial(TrialSpec):
@@ -394,6 +407,7 @@ class Levers(Section):
     priority: OrOff[Keyword[Literal["interactive", "batch"]]] = None
     """`batch` lets other requests have a busy backend first. It cannot raise a team's priority."""
     connect_timeout: Duration = 10.0
+    """The longest wait for a connection to a backend."""
     first_token_timeout: OrOff[Duration] = None
     """The longest wait for the first token, in each attempt."""
     idle_timeout: OrOff[Duration] = None

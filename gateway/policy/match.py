@@ -6,7 +6,7 @@ import unicodedata
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import Annotated, Any, Protocol, get_args
+from typing import Annotated, Any, Literal, Protocol, get_args
 
 from pydantic import AfterValidator, Field, WithJsonSchema, model_validator
 
@@ -85,6 +85,12 @@ def _by_lower_case(headers: dict[str, tuple[str, ...]]) -> dict[str, tuple[str, 
     return lowered
 
 
+def _is_a_mark(text: str) -> str:
+    if not re.fullmatch("t[0-9a-f]{6}", text):
+        raise ValueError("should be a mark such as t3fa91c, from a record's `template`")
+    return text
+
+
 def _not_empty(values: tuple[str, ...]) -> tuple[str, ...]:
     if not values:
         raise ValueError("has no value")
@@ -133,6 +139,10 @@ class Match(Section):
     """The client's `x-gateway-label` or `metadata.gateway_label`: a name, a glob or a list."""
     api: Annotated[Many[_ApiPattern], AfterValidator(_not_empty)] = ()
     """The API that the client speaks, or a list of them."""
+    template: Annotated[Keyword[str], AfterValidator(_is_a_mark)] | None = None
+    """One of the marks of a prompt's template, as its record lists them under `template`."""
+    step: Keyword[Literal["question", "tool_result"]] | None = None
+    """Whether the model is to answer the user, or to go on after a tool has run."""
     tools: bool | None = None
     """Whether the request offers the model tools."""
     structured: bool | None = None
@@ -156,6 +166,10 @@ class Match(Section):
         if self.api:
             found.append(OneOf("api", tuple(api for api in _APIS if matches_any(api, self.api))))
         found += [Header(f"headers.{name}", values) for name, values in self.headers.items()]
+        if self.step:
+            found.append(OneOf("step", (self.step,)))
+        if self.template:
+            found.append(Template("template", self.template))
         for key, wanted in (("structured", self.structured), ("tools", self.tools)):
             if wanted is not None:
                 found.append(Flag(key, wanted))
@@ -171,6 +185,10 @@ class Facts(Protocol):
     def label(self) -> str | None: ...
     @property
     def api(self) -> str: ...
+    @property
+    def template(self) -> list[str]: ...
+    @property
+    def step(self) -> str: ...
     @property
     def tools(self) -> bool: ...
     @property
@@ -220,6 +238,22 @@ class Header(OneOf):
 
 
 @dataclass(frozen=True)
+class Template:
+    key: str
+    mark: str
+
+    def holds(self, facts: Facts) -> bool:
+        return self.mark in facts.template
+
+    def follows_from(self, other: "Condition") -> bool:
+        return other == self
+
+    def why_not(self, facts: Facts) -> str:
+        marks = ", ".join(facts.template) or "none"
+        return f"it wants the template mark {self.mark}, and the request has {marks}"
+
+
+@dataclass(frozen=True)
 class Flag:
     key: str
     wanted: bool
@@ -258,7 +292,7 @@ class Size:
         return f"it wants input_tokens {wanted}, and the request has about {facts.input_tokens:,}"
 
 
-Condition = OneOf | Flag | Size
+Condition = OneOf | Template | Flag | Size
 
 
 def implies(narrow: tuple[Condition, ...], wide: tuple[Condition, ...]) -> bool:

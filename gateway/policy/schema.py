@@ -52,6 +52,7 @@ _Amount = Annotated[float, Field(ge=0, le=1e6)]
 
 class Webhook(Section):
     url: Url
+    """Where the events are posted."""
     format: Keyword[Literal["signed", "slack"]] = "signed"
     """A signed event for a program, or a message for Slack and what is compatible with it."""
     secret: Secret | None = None
@@ -86,6 +87,7 @@ class ScheduledReport(Section):
     schedule: Annotated[str, AfterValidator(_cron)] = _SCHEDULES["weekly"]
     """`daily`, `weekly` or `monthly`, which are at 08:00, or a cron expression."""
     time_zone: Annotated[str, AfterValidator(lambda name: str(parse_time_zone(name)))] = "UTC"
+    """The zone of the schedule and of the times shown, such as `Europe/Berlin`."""
 
 
 class Alerts(Section):
@@ -132,6 +134,7 @@ class BackendSpec(_CallSpec):
     url: Many[Url]
     """The API's base URL, or a list of replicas."""
     api_key: Secret | None = None
+    """The gateway's own key for this backend, usually as `${VARIABLE}`."""
     affinity: bool = True
     """Send requests that share a prefix to the same replica. `false` takes replicas in turn."""
     concurrency: OrOff[Count] = None
@@ -154,7 +157,9 @@ class BackendSpec(_CallSpec):
 
 class PriceSpec(Section):
     input: _Amount
+    """US dollars for a million tokens of input."""
     output: _Amount = 0
+    """The same for output."""
     cached: _Amount | None = None
     """For input that was read from the cache. It is `input` if left out."""
     cache_write: _Amount | None = None
@@ -221,6 +226,7 @@ class TeamSpec(Section):
     """The models that the team may use, by name or glob. Routing and fallback keep to them too."""
     priority: Keyword[Literal["interactive", "batch"]] = "interactive"
     limits: OrOff[Limits] = None
+    """How much the team may send and spend."""
     webhook: OrOff[Webhook] = None
     """Where the team is told of its jobs, trials, reports and alerts."""
     report: OnOrOff[ScheduledReport] = None
@@ -251,6 +257,7 @@ class RuleSpec(Levers):
     name: Name | None = None
     """Shown in `x-gateway-rule` and in reports."""
     match: Match = Match()
+    """The requests that the rule is for. Left out, it is for all."""
 
 
 class PolicySpec(Section):
@@ -261,6 +268,7 @@ class PolicySpec(Section):
     )
 
     version: Version
+    """The version of the policy's format, which is 1."""
     backends: Named[BackendSpec]
     """The servers that answer, by name."""
     models: Named[ModelSpec] = Field(default_factory=dict)

@@ -9,7 +9,7 @@ import glob
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Final, NamedTuple
 
 from gateway.policy.compiled import Policy, Rule
@@ -72,6 +72,37 @@ def set_for_team(
     changed = [heir.name for heir in policy.rules] if at == _DEFAULTS else [name]
     file.verify(text, {*may_differ, *(("rules", each) for each in changed)})
     return RuleEdit(text, name)
+
+
+class NarrowRule(NamedTuple):
+    """A copy of a rule for some of one team's requests, with levers of its own."""
+
+    name: str
+    source: Rule
+    match: dict[str, str]
+    levers: dict[str, Any]
+    above: tuple[str, ...] = ()  # other rules than its source that it has to come before
+
+
+def with_narrow_rules(
+    text: PolicyText, policy: Policy, team: str, added: Sequence[NarrowRule]
+) -> PolicyText:
+    """Add the rules in their order. `policy` is the compiled `text`. Raises EditError."""
+    original, names = text, [rule.name for rule in policy.rules]
+    for rule in added:
+        place = min(names.index(name) for name in (rule.source.name, *rule.above))
+        is_written = rule.source is not policy.rules[-1]
+        source = ("rules", rule.source.place) if is_written else _DEFAULTS
+        changes = dict(_changes(rule.levers))
+        _refuse_variable_levers(original, source, changes)
+        copied = _without(original.get(source), "name") if is_written else {}
+        text = _with_inserted(text, names, place, {"name": rule.name} | copied)
+        names.insert(place, rule.name)
+        match = {"team": team} | rule.match
+        changes = {("match", key): glob.escape(value) for key, value in match.items()} | changes
+        for path, value in changes.items():
+            text = text.set(("rules", place, *path), value)
+    return text
 
 
 def _changes(section: dict[str, Any]) -> Iterator[tuple[Location, Any]]:
@@ -202,12 +233,16 @@ def _with_copy(file: PolicyFile, index: int, name: str, team: str) -> PolicyText
     if index < len(rules) - 1:
         _refuse_variable(text, ("rules", index, "name"))
         copied |= _without(text.get(("rules", index)), "name")
-    # An unnamed rule is named after its position, and its trial and figures are stored under that
-    # name. The copy moves the rules below it, so their present names are written out.
-    unnamed = (i for i in range(index, len(rules) - 1) if is_null(text.get(("rules", i, "name"))))
-    text = text.set_all({("rules", later, "name"): rules[later].name for later in unnamed})
-    text = text.insert(("rules",), index, copied)
+    text = _with_inserted(text, [rule.name for rule in rules], index, copied)
     return text.set(("rules", index, "match", "team"), glob.escape(team))
+
+
+def _with_inserted(text: PolicyText, names: list[str], index: int, rule: Any) -> PolicyText:
+    # An unnamed rule is named after its position, and its trial and figures are stored under that
+    # name. The new rule moves those below it, so their present names are written out.
+    unnamed = (i for i in range(index, len(names) - 1) if is_null(text.get(("rules", i, "name"))))
+    text = text.set_all({("rules", later, "name"): names[later] for later in unnamed})
+    return text.insert(("rules",), index, rule)
 
 
 def _without(section: Any, key: str) -> dict[str, Any]:

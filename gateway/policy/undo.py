@@ -5,9 +5,10 @@ very same bytes back, and are used only if the result has that meaning. Of the l
 kept, and the few characters that were replaced, since a line may also hold a secret.
 """
 
+import contextlib
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import yaml
@@ -21,7 +22,7 @@ from gateway.policy.team_rule import hunks
 from gateway.policy.yaml_tree import Written
 
 
-class _Hunk(Struct):
+class Hunk(Struct):
     line: int
     hashes: list[str]  # of the lines as the edit left them
     kept: tuple[int, int]  # how many of their characters were there before, at each end
@@ -39,7 +40,7 @@ class Undo(Struct):
     backend: str | None
     copied_from: str | None  # if the edit made the rule, the one whose requests it took
     values: list[_Value]
-    hunks: list[_Hunk]
+    hunks: list[Hunk]
     version: int = 1
 
 
@@ -57,7 +58,7 @@ def undo_of(file: PolicyFile, edited: PolicyText, rule: str, backend: str | None
         for value in _differences((), before, edited.get(place))
         if value.path[0].lower() not in ("name", "match")
     ]
-    return Undo(rule, backend, copied_from, values, list(_hunks_of(file.text.text, edited.text)))
+    return Undo(rule, backend, copied_from, values, list(hunks_of(file.text.text, edited.text)))
 
 
 def undone(file: PolicyFile, undo: Undo) -> PolicyText:
@@ -76,14 +77,29 @@ def undone(file: PolicyFile, undo: Undo) -> PolicyText:
         file.compile(text), text, int(place[1]), undo.copied_from
     ):
         text = text.remove_item(("rules",), int(place[1]))
-    wanted = list(meaning_of(file.compile(text)))
-    if wanted == list(meaning_of(file.policy)):
+    if list(meaning_of(file.compile(text))) == list(meaning_of(file.policy)):
         raise EditError("the policy no longer has that change")
-    try:
-        exact = PolicyText(_without_hunks(file.text.text, undo.hunks))
-        return exact if list(meaning_of(file.compile(exact))) == wanted else text
-    except (LookupError, yaml.YAMLError, PolicyError):  # its lines have been edited since
-        return text
+    return _as_it_was(file, text, [undo.hunks])
+
+
+def without_rules(file: PolicyFile, names: Collection[str], edits: list[list[Hunk]]) -> PolicyText:
+    """Take out rules that one of these edits added."""
+    text = file.text
+    for rule in reversed(file.policy.rules[:-1]):
+        if rule.name in names:
+            text = text.remove_item(("rules",), rule.place)
+    return text if text is file.text else _as_it_was(file, text, edits)
+
+
+def _as_it_was(file: PolicyFile, text: PolicyText, edits: list[list[Hunk]]) -> PolicyText:
+    """The file with the very lines that it had before an edit, if that means the same."""
+    wanted = list(meaning_of(file.compile(text)))
+    for edit in edits:
+        with contextlib.suppress(LookupError, yaml.YAMLError, PolicyError):  # it was edited since
+            exact = PolicyText(_without_hunks(file.text.text, edit))
+            if list(meaning_of(file.compile(exact))) == wanted:
+                return exact
+    return text
 
 
 def _place(policy: Policy, rule: str, backend: str | None) -> Location | None:
@@ -150,7 +166,7 @@ def _hashes(lines: list[str]) -> list[str]:
     return [hashlib.sha256(line.encode(errors="replace")).hexdigest()[:12] for line in lines]
 
 
-def _hunks_of(before: str, after: str) -> Iterator[_Hunk]:
+def hunks_of(before: str, after: str) -> Iterator[Hunk]:
     old, new = _lines(before), _lines(after)
     for i, old_end, j, new_end in hunks(old, new):
         if j == new_end:  # lines were only removed, so the line above has to mark the place
@@ -158,7 +174,7 @@ def _hunks_of(before: str, after: str) -> Iterator[_Hunk]:
         was, now = "".join(old[i:old_end]), "".join(new[j:new_end])
         head = _shared_start(was, now)
         tail = _shared_start(was[head:][::-1], now[head:][::-1])
-        yield _Hunk(j, _hashes(new[j:new_end]), (head, tail), was[head : len(was) - tail])
+        yield Hunk(j, _hashes(new[j:new_end]), (head, tail), was[head : len(was) - tail])
 
 
 def _shared_start(one: str, other: str) -> int:
@@ -166,7 +182,7 @@ def _shared_start(one: str, other: str) -> int:
     return next(differing, min(len(one), len(other)))
 
 
-def _without_hunks(text: str, found: list[_Hunk]) -> str:
+def _without_hunks(text: str, found: list[Hunk]) -> str:
     lines = _lines(text)
     hashes = _hashes(lines)
     for hunk in reversed(found):

@@ -7,7 +7,13 @@ from gateway.errors import bad_field
 from gateway.policy.compiled import Rule, first_that_holds
 from gateway.policy.match import LABEL_HEADER, Header, as_label, header_text
 from gateway.records.record import Record
-from gateway.wire.features import estimate_input_tokens, offers_tools, wants_json
+from gateway.wire.features import (
+    estimate_input_tokens,
+    offers_tools,
+    step_of,
+    template_marks,
+    wants_json,
+)
 from gateway.wire.request import Generation, Request
 
 _LABEL_FIELD = "gateway_label"
@@ -22,6 +28,14 @@ class RequestFacts:
         self._request = request
         self._headers = headers
         self._header_matches: dict[str, bool] = {}
+
+    @cached_property
+    def template(self) -> list[str]:
+        return template_marks(self._request)
+
+    @cached_property
+    def step(self) -> str:
+        return step_of(self._request)
 
     @cached_property
     def tools(self) -> bool:
@@ -46,6 +60,7 @@ class RequestFacts:
         known = vars(self)
         record.has_tools, record.wants_json = known.get("tools"), known.get("structured")
         record.estimated_input = known.get("input_tokens")
+        record.template, record.step = known.get("template"), known.get("step")
         record.header_matches = self._header_matches or None
 
 

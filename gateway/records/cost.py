@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import msgspec
+
 from gateway.policy.prices import listed_prices
 from gateway.records import measures
 from gateway.records.record import Price, Record
@@ -65,6 +67,12 @@ def _spent(record: Record, rates: _Rates) -> tuple[float, float]:
         extra = rates.of(_input_of(record) or 0)
         return spent + extra, extra
     return spent, spent if record.spent_on else 0.0
+
+
+def costs_more_at(price: Price | None, records: list[Record]) -> bool:
+    """Whether these calls would cost more at this price. With no price, a model costs nothing."""
+    repriced = (msgspec.structs.replace(record, price=price) for record in records)
+    return sum(map(cost_of_record, repriced)) > sum(map(cost_of_record, records))
 
 
 def fast_tier_factor(record: Record) -> float | None:

@@ -140,10 +140,12 @@ class Record(msgspec.Struct, omit_defaults=True, gc=False):
     prefix_edit: str | None = None  # the tag that the prefix lever would give it
     reused_share: float | None = None  # that repeats the last prompt, where only that is cached
     can_trim: bool | None = None  # whether `trim` would shorten it; noted for long prompts only
-    # What it chooses a rule by: noted where a rule asked, and the first three as time allows.
+    # What it chooses a rule by: noted where a rule asked, and all but the last as time allows.
     has_tools: bool | None = None
     wants_json: bool | None = None
     estimated_input: int | None = None
+    template: list[str] | None = None  # see `wire.features.template_marks`
+    step: str | None = None
     header_matches: dict[str, bool] | None = None  # by `policy.match.Header.digest`
 
 

@@ -143,18 +143,19 @@ class Rollup(msgspec.Struct):
 
     @staticmethod
     def decode_headline(body: bytes) -> "Rollup":
-        """Decode only the number of requests, TTFT and total, which is several times quicker."""
+        """Decode only the requests, errors, TTFT and total, which is several times quicker."""
         try:
             found = _decode_headline(body)
         except ValueError:
             return Rollup(sums={UNREADABLE_ROWS: 1})
         sketches = {"ttft": found.sketches.ttft, "total": found.sketches.total}
-        sums = {"requests": found.sums.requests}
+        sums = {"requests": found.sums.requests, "outcome.error": found.sums.errors}
         return Rollup(first=found.first, last=found.last, sums=sums, sketches=sketches)
 
 
 class _HeadlineSums(msgspec.Struct):
     requests: _Amount = 0
+    errors: _Amount = msgspec.field(default=0, name="outcome.error")
 
 
 class _HeadlineSketches(msgspec.Struct):

@@ -51,3 +51,11 @@ def quantiles(sketch: Sketch, ranks: Sequence[int]) -> dict[str, float | None]:
 def _middle(bucket: int) -> float:
     """The value that stands for a bucket, to four significant digits."""
     return 0.0 if bucket == _ZERO else float(f"{2 * _RATIO**bucket / (_RATIO + 1):.4g}")
+
+
+def mean_and_error(sketch: Sketch) -> tuple[float, float]:
+    """The mean of a sketch that is not empty, and its standard error."""
+    count = sum(sketch.values())
+    mean = sum([_middle(bucket) * n for bucket, n in sketch.items()]) / count
+    squares = sum([(_middle(bucket) - mean) ** 2 * n for bucket, n in sketch.items()])
+    return mean, math.sqrt(squares) / count

@@ -80,7 +80,10 @@ def rollup_of(records: list[Record]) -> Rollup:
 
 def headline_of(records: list[Record]) -> Rollup:
     """Only the figures that `Rollup.decode_headline` gives."""
-    return _summed(records, _HeadlineTally())
+    rollup = _summed(records, _HeadlineTally())
+    failed = [r for r in records if r.outcome == "error" and measures.is_request(r)]
+    rollup.sums["outcome.error"] = sum([1 + record.also_refused for record in failed])
+    return rollup
 
 
 def _summed(records: list[Record], tally: "_HeadlineTally") -> Rollup:

@@ -115,13 +115,13 @@ def change_for(
         return _backend_change(file, advice.backend, advice.backend_keys)
     if not advice.levers:
         raise EditError(f"No change to the policy follows from this advice. {advice.remedy}")
-    rule = _rule_of(file, team.team, advice)
+    rule = rule_of(file, team.team, advice.rule)
     levers = _missing(advice.levers, rule.levers)
     groups = [group for group in team.groups if group.rule == advice.rule]
     used = [model for group in groups if (model := file.policy.models.get(group.model or ""))]
     if "route" in levers:
         speed = max((group.decode_tps.p50 or 0 for group in groups), default=0)
-        levers["route"] = {"simple": _small_model(file, used, speed, snapshot)}
+        levers["route"] = {"simple": small_model(file, used, speed, snapshot)}
     tried = [name for name, lever in ANSWER_CHANGING.items() if lever.is_set_in(levers)]
     is_trial = bool(tried) and advice.lever != "structured_cap"  # which only repairs answers
     share = BLOCKED_SHARE if share is None else share
@@ -168,9 +168,9 @@ def _backend_change(file: PolicyFile, name: str, wanted: dict[str, Any]) -> Prop
     return ProposedChange(text, f"{head}\n+{key}: {in_flow(value)}\n")
 
 
-def _rule_of(file: PolicyFile, team: str, advice: Advice) -> Rule:
-    """The rule that the advised requests match now, which earlier advice may have created."""
-    policy, recorded = file.policy, advice.rule or "default"
+def rule_of(file: PolicyFile, team: str, recorded: str | None) -> Rule:
+    """The rule that a recorded rule's requests match now, which earlier advice may have created."""
+    policy, recorded = file.policy, recorded or "default"
     if team not in policy.team_names:
         raise EditError(f"The policy has no team '{team}'.")
     own = [rule for rule in policy.rules if matches_any(team, rule.match.team)]
@@ -235,11 +235,11 @@ def _trial(
         "compare": {"share": "20%", "judge": judge},
         "promote": True,
     }
-    control = _control_values(levers, has)
+    control = control_values(levers, has)
     return trial | {"control": control} if control else trial
 
 
-def _control_values(levers: dict[str, Any], has: Levers) -> dict[str, Any]:
+def control_values(levers: dict[str, Any], has: Levers) -> dict[str, Any]:
     """The present values of levers that are on already, for the control arm to keep."""
     if "max_tokens" in levers and (has.max_tokens or has.max_structured_tokens):
         kept = ("max_tokens", "max_structured_tokens")
@@ -254,7 +254,7 @@ def _control_values(levers: dict[str, Any], has: Levers) -> dict[str, Any]:
     return {}
 
 
-def _small_model(file: PolicyFile, used: list[Model], speed: float, snapshot: Snapshot) -> str:
+def small_model(file: PolicyFile, used: list[Model], speed: float, snapshot: Snapshot) -> str:
     """The fastest other model that was measured, or else one that the policy treats as small."""
     policy, rates = file.policy, defaultdict(list)
     for team in policy.team_names[:_MOST_TEAMS_ASKED]:

@@ -334,6 +334,18 @@ class _RecordedFacts:
         self._drawn: dict[str, bool] = {}
 
     @property
+    def template(self) -> list[str]:
+        if self._record.template is None:
+            self.guesses.add("The prompt's template was not recorded, so it is taken not to match.")
+        return self._record.template or []
+
+    @property
+    def step(self) -> str:
+        if self._record.step is None:
+            self.guesses.add(_UNKNOWN.format("follows a tool's result"))
+        return self._record.step or "question"
+
+    @property
     def tools(self) -> bool:
         return self._flag("has_tools", "offers tools")
 

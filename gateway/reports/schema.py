@@ -311,6 +311,25 @@ class AppliedAdvice(Struct):
     command: str | None = None  # that does it
 
 
+class TunedChange(Struct):
+    """One thing that `gateway tune` tried, made or proposes."""
+
+    requests: str  # the kind that it is for
+    change: str
+    state: ChangeState
+    why: str
+    time_saved: float | None = None  # with the kind's earlier changes, as a share of its time
+    loss: float | None = None  # likewise, as a share of the changed requests
+    loss_at_most: float | None = None
+    pairs: int = 0
+    tokens: int = 0
+
+
+class TuningReport(Struct):
+    text: str
+    changes: list[TunedChange]
+
+
 class _TeamFigures(Figures):
     """A class of its own, so that `team` comes first in the JSON."""
 
@@ -325,6 +344,7 @@ class TeamReport(_TeamFigures, kw_only=True):
     has_recovered: bool = False  # some calls failed, but none of the period's latest
     advice: list[Advice]
     applied: list[AppliedAdvice] = []  # the newest first
+    tuning: TuningReport | None = None
     sampled: int
     groups: list[GroupFigures]
     labels: list[LabelFigures]

@@ -41,6 +41,7 @@ from gateway.reports.schema import (
     TeamReport,
 )
 from gateway.reports.states import Commands, set_state
+from gateway.reports.tuning import stored_tuning, tuning_report
 from gateway.reports.versions import VersionHistory
 from gateway.store.base import History, Snapshot
 
@@ -77,6 +78,10 @@ def whole_report(sources: ReportSources, period: Period, team: str | None) -> Re
     span = ("--since", str(math.floor(report.since)), "--until", str(math.ceil(report.until)))
     for advice in advised:
         advice.command = commands.line("apply", advice.id, *span[: 4 if report.since > 1e8 else 0])
+    with sources.history.snapshot() as snapshot:
+        for shown in report.teams:
+            if found := stored_tuning(snapshot, shown.team):
+                shown.tuning = tuning_report(found, report.trials)
     applied = [(shown.team, change) for shown in report.teams for change in shown.applied]
     file = None
     if path and (advised or applied):

@@ -10,7 +10,8 @@ from rich.text import Text
 
 from gateway.reports import content, trials
 from gateway.reports.formatting import duration, moment, printable, stage_name
-from gateway.reports.schema import Report, TeamReport
+from gateway.reports.schema import Report, TeamReport, TuningReport
+from gateway.reports.tuning import tuning_table
 from gateway.trials.summary import TrialSummary
 
 # Each part has a mark of its own, so that the bar survives a pipe or a terminal without colour.
@@ -78,6 +79,8 @@ def print_report(report: Report, console: Console) -> None:
             console.print(Text(f"  {printable(taken.title)}: {state}", style="bold"))
             for paragraph in filter(None, (taken.state_text, taken.text, taken.command)):
                 _print_indented(paragraph, console, is_command=paragraph == taken.command)
+        if team.tuning:
+            print_tuning(team.tuning, console)
         print_table(content.lengths(team), console)
         if scheduling := content.scheduling(team):
             _print_facts(scheduling, console)
@@ -103,6 +106,11 @@ def _print_indented(text: str, console: Console, *, is_command: bool) -> None:
         console.print(Text(f"     {printable(text)}", style="cyan"), soft_wrap=True, end="\n\n")
     else:
         console.print(Padding(Text(printable(text)), (0, 0, 1, 5), expand=False))
+
+
+def print_tuning(tuning: TuningReport, console: Console) -> None:
+    console.print(Padding(Text(printable(tuning.text)), (0, 0, 1, 2), expand=False))
+    print_table(tuning_table(tuning), console)
 
 
 def print_trial(trial: TrialSummary, console: Console, zone: str = "UTC") -> None:

@@ -26,7 +26,7 @@ _SKIPPED = {
     NOT_REPEATABLE: "may not be sent twice",
     SECOND_BEST: "answered after a failure",
     BUSY: "no slot to spare",
-    OUT_OF_TOKENS: "over tokens_per_hour",
+    OUT_OF_TOKENS: "out of tokens",
     OTHER_ARM_FAILED: "the other arm failed",
     JUDGE_AWAY: "the judge was away",
     JUDGE_SLOW: "the judge was behind",

@@ -69,7 +69,7 @@ def _replace(target: Path, chunks: Iterable[bytes], must_hold: bytes | None) -> 
     if was.st_nlink > 1:
         cause = "it has other hard links, which would keep the old text; use symbolic links"
         raise OSError(errno.EMLINK, cause)
-    with _locked(target), _draft(target, chunks, 0o600) as draft:
+    with locked(target), _draft(target, chunks, 0o600) as draft:
         _copy_permissions(target, draft)
         if must_hold is not None and target.read_bytes() != must_hold:
             raise OSError(errno.EAGAIN, "it was edited meanwhile; run the command again")
@@ -77,7 +77,7 @@ def _replace(target: Path, chunks: Iterable[bytes], must_hold: bytes | None) -> 
 
 
 @contextlib.contextmanager
-def _locked(target: Path) -> Iterator[None]:
+def locked(target: Path) -> Iterator[None]:
     """Without the lock, two commands could both find the file unchanged, and one edit be lost."""
     if sys.platform == "win32":  # which cannot replace a file that is open
         yield

@@ -160,17 +160,18 @@ class PairStore(TextStore[Pair]):
     max_size = MAX_ROWS * MAX_PAIR_SIZE
 
 
-class LostPair(StoredRequest):
-    """A pair of a trial in which the levers gave the worse answer, from a rule with `capture`."""
+class TrialPair(StoredRequest):
+    """A judged pair of a trial, from a rule with `capture`. By default only lost ones are kept."""
 
     trial: str
     on: Side
     control: Side
+    score: int = -1  # for the levers
 
 
-class LostPairStore(TextStore[LostPair]):
+class TrialPairStore(TextStore[TrialPair]):
     file_name = "lost-pairs.sqlite3"
-    row_type = LostPair
+    row_type = TrialPair
 
 
 class Captured(StoredRequest):
@@ -187,4 +188,4 @@ class CaptureStore(TextStore[Captured]):
     row_type = Captured
 
 
-TEXT_STORES = (PairStore, LostPairStore, CaptureStore)
+TEXT_STORES = (PairStore, TrialPairStore, CaptureStore)

@@ -163,6 +163,7 @@ class WhatIfSampler(Observer):
         facts = RequestFacts(request, {}, record.label)
         record.has_tools, record.wants_json = facts.tools, facts.structured
         record.estimated_input = facts.input_tokens
+        record.template, record.step = facts.template, facts.step
         timeline = Timeline.unrecorded()
         plan = self._planner.plan(policy, exchange.team, _LEVERS, asked, request, timeline)
         record.looks_simple = plan.model.name == _STAND_IN

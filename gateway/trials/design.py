@@ -65,6 +65,7 @@ class TrialDesigns:
             settings += [[lever.name, lever.revision] for lever in tried if lever.revision > 1]
             self._by_rule[rule] = tried, settings
         tried, settings = self._by_rule[rule]
+        capture = rule.levers.capture
         terms = TrialTerms(
             team=team,
             rule=rule.name,
@@ -75,6 +76,7 @@ class TrialDesigns:
             judge=_judge_name(spec, self._policy),
             can_pair=any(lever.changes_answer or lever.is_edit for lever in tried),
             compare_share=spec.compare.share,
+            only_collects=bool(capture and capture.pairs == "all") and not spec.share,
         )
         return TrialDesign(
             id=_id(team, rule.name, settings),

@@ -173,8 +173,9 @@ _BLOCKER_BY_SKIP = {
         "Wait for a quieter time, add a replica, or raise the backend's `concurrency`.",
     ),
     OUT_OF_TOKENS: Blocker(
-        "The trial has used up its tokens for this hour.",
-        "Raise `trial.compare.tokens_per_hour`, or lower `trial.compare.share` so that they last.",
+        "The trial has used up its tokens.",
+        "Raise `trial.compare.tokens_per_hour`, and `total_tokens` if that is set, or lower"
+        " `trial.compare.share` so that they last.",
     ),
     OTHER_ARM_FAILED: Blocker(
         "The second calls, which give the other arm's answer, are failing.",

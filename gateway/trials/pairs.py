@@ -5,9 +5,10 @@ cause, so that a trial with no evidence can say why.
 """
 
 import asyncio
+import contextlib
 import random
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import cast
@@ -25,7 +26,7 @@ from gateway.records.measures import AT_THE_LIMIT
 from gateway.records.record import Record, extra_call
 from gateway.records.timeline import Timeline
 from gateway.store.base import StoreError
-from gateway.store.texts import LostPair, LostPairStore, Side
+from gateway.store.texts import Side, TrialPair, TrialPairStore
 from gateway.trials.arms import CONTROL, ON, ArmLevers, conversation_key
 from gateway.trials.evidence import (
     BUSY,
@@ -84,7 +85,7 @@ class PairMaker:
     ) -> None:
         """`make_plan` comes from a separate planner, so that the live one learns nothing here."""
         self._side_calls = side_calls
-        self._lost = LostPairStore(data_dir)
+        self._stored = TrialPairStore(data_dir)
         self._services = services
         self._retrieval = retrieval
         self._make_plan = make_plan
@@ -119,10 +120,9 @@ class PairMaker:
         _time_request(trial, exchange.record)
         expected = await exchange.offload.run(partial(expected_tokens, exchange, other))
         # The judge's tokens are set aside now, or only pairs that need no judge would be finished.
-        tokens = await self._reserve(trial, expected + _judge_tokens(trial, exchange))
-        if tokens is None:
-            return trial.skip_pair(OUT_OF_TOKENS)
-        async with tokens:
+        async with self._reserved(trial, expected + _judge_tokens(trial, exchange)) as tokens:
+            if tokens is None:
+                return trial.skip_pair(OUT_OF_TOKENS)
             judge = self._judge(design.spec, exchange, tokens)
             if judge and is_probe:
                 return await self._probe(trial, judge, served)
@@ -138,13 +138,27 @@ class PairMaker:
             finally:
                 trial.end_pair(pair)
 
-    async def _reserve(self, trial: TeamTrial, tokens: int) -> TokenReservation | None:
-        per_hour = trial.design.spec.compare.tokens_per_hour
+    @contextlib.asynccontextmanager
+    async def _reserved(
+        self, trial: TeamTrial, amount: int
+    ) -> AsyncIterator[TokenReservation | None]:
+        """Gives None if the tokens of this hour, or of the whole trial, are used up."""
+        per_hour, tokens = trial.design.spec.compare.tokens_per_hour, None
+        can_afford = trial.can_afford(amount)
+        trial.reserved_tokens += amount
         try:
-            return await self._side_calls.reserve(trial.design.id, tokens, per_hour)
-        except StoreError:
-            trial.skip_pair(STORE_AWAY)
-            raise
+            if can_afford:
+                try:
+                    tokens = await self._side_calls.reserve(trial.design.id, amount, per_hour)
+                except StoreError:
+                    trial.skip_pair(STORE_AWAY)
+                    raise
+            async with tokens or contextlib.nullcontext():
+                yield tokens
+        finally:
+            trial.reserved_tokens -= amount
+            trial.unsaved.tokens += tokens.used if tokens else 0
+            trial.has_unsaved = True
 
     async def _plan_other_arm(
         self, trial: TeamTrial, arms: ArmLevers, exchange: Exchange, served: Plan[Generation]
@@ -220,10 +234,15 @@ class PairMaker:
         for name, attempt in ((ON, on), (CONTROL, control)):
             _time_call(trial, name, attempt)
         record, capture = exchange.record, trial.design.rule.levers.capture
-        if capture and compared.score == -1:
+        if (
+            capture
+            and (score := compared.score) is not None
+            and (score < 0 or capture.pairs == "all")
+        ):
             asked = (record.id, record.at, exchange.team, record.rule or "", request.api)
-            lost = LostPair(*asked, request.body, record.trial or "", side_of(on), side_of(control))
-            await asyncio.to_thread(self._lost.add, lost, capture.retention)
+            sides = side_of(on), side_of(control)
+            kept = TrialPair(*asked, request.body, record.trial or "", *sides, score)
+            await asyncio.to_thread(self._stored.add, kept, capture.retention)
 
     # The judge
 

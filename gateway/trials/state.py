@@ -53,6 +53,9 @@ class TrialTerms(Struct):
     judge: str
     can_pair: bool  # a lever such as `hedge` changes no request, so there is nothing to compare
     compare_share: float = 0.1
+    only_collects: bool = (
+        False  # it reaches nobody and stores every pair, so a loss does not end it
+    )
 
     @property
     def compares(self) -> bool:
@@ -104,6 +107,7 @@ class Observations(Struct):
     models: dict[str, str] = {}
     judge_trouble: str | None = None  # empty once the judge answers again
     judge_failures: int = 0
+    tokens: int = 0
 
     def add(self, later: "Observations") -> None:
         self.on.add(later.on)
@@ -118,6 +122,7 @@ class Observations(Struct):
         if later.judge_trouble is not None:
             self.judge_trouble = later.judge_trouble
         self.judge_failures += later.judge_failures
+        self.tokens += later.tokens
 
 
 class TrialRun(Struct):
@@ -151,6 +156,7 @@ class TrialRun(Struct):
     judge_failures: int = 0  # since that pair
     blocked_by: Blocker | None = None
     blocks_told_at: list[float] = []
+    tokens: int = 0  # that its second answers and its judge have used
 
     @property
     def trial_id(self) -> str:
@@ -187,6 +193,7 @@ class TrialRun(Struct):
         if self.state == "stopped":
             return
         self.models |= seen.models
+        self.tokens += seen.tokens
         self.on.add(seen.on)
         self.control.add(seen.control)
         _add_counts(self.skipped, seen.skipped)
@@ -282,7 +289,8 @@ class TrialRun(Struct):
         if self.state == "passed" and statistics.has_turned_harmful(self.watch):
             self._conclude("stopped", RECENT_PAIRS, now)
         elif self.state == "running" and self.terms.can_pair:
-            if (verdict := self.evidence.verdict(max_loss)) != "running":
+            verdict = self.evidence.verdict(max_loss)
+            if verdict != "running" and not (verdict == "stopped" and self.terms.only_collects):
                 self._conclude(verdict, PAIRS, now)
         elif self.state == "running" and are_all_harmless(*signals, max_loss):
             self._conclude("passed", None, now)

@@ -179,6 +179,8 @@ def _reason(run: TrialRun, needed: int | None) -> str:
     if not run.terms.can_pair:
         found = "are" if run.state == "passed" else "are not yet surely"
         return f"These levers change no request, and their signals {found} within {margin}."
+    if run.terms.only_collects and run.evidence.verdict(run.terms.max_loss) == "stopped":
+        return f"The loss is surely above {margin}. It reaches nobody, and goes on to store pairs."
     if needed:
         return f"About {needed:,} more pairs are needed."
     if run.evidence.scores.pairs:

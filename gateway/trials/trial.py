@@ -46,6 +46,7 @@ class TeamTrial:
         self.has_unsaved = False
         self.is_save_urgent = True  # saving may change the verdict or the share
         self.saved_at = 0.0
+        self.reserved_tokens = 0  # for the pairs under way
 
         self._unmeasured: list[Record] = []
         self._unpaired = 0.0  # changed requests since the last pair, stored and unsaved
@@ -113,6 +114,11 @@ class TeamTrial:
         self.unsaved.control.add_records([record for record in records if record.arm != ON])
 
     # Counting pairs
+
+    def can_afford(self, tokens: int) -> bool:
+        total = self.design.spec.compare.total_tokens
+        used = (self.run.tokens if self.run else 0) + self.unsaved.tokens + self.reserved_tokens
+        return total is None or used + tokens <= total
 
     def begin_pair(self, conversation: str) -> PendingPair | None:
         """None while too many wait behind a slow one."""

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any, Final
+from zlib import crc32
 
 from gateway.native.threads import interruptible
 from gateway.wire import reasoning
@@ -22,6 +23,9 @@ from gateway.wire.paths import get_path, objects_in
 from gateway.wire.request import LIMIT_FIELDS, Generation, Request
 from gateway.wire.tools import BUILT_IN_CALLS, FUNCTION_CALLS, is_function
 
+_SENTENCE_END: Final = re.compile(r"\n|[.:?!] ")
+_READ_FOR_MARKS: Final = 600  # characters at each end
+_SHORTEST_MARKED: Final = 16
 # Where JSON output is asked for: on Chat, Responses and Messages, and in Messages' beta field.
 _FORMAT_TYPES: Final = (
     "response_format.type",
@@ -131,6 +135,37 @@ def offers_tools(request: Request) -> bool:
     if not isinstance(request, Conversation):
         return False
     return bool(request.all_tools or any(map(request.body.get, ("functions", "mcp_servers"))))
+
+
+def step_of(request: Request) -> str:
+    """`tool_result` if a tool has run since the user last spoke, and otherwise `question`."""
+    if isinstance(request, Conversation):
+        for item in reversed(request.items[-4:]):
+            if (role := request.role_of(item)) != "system":
+                return "tool_result" if role == "tool" else "question"
+    return "question"
+
+
+def template_marks(request: Request) -> list[str]:
+    """Hashes of the first and last sentences of the instructions, with their digits left out.
+
+    Some sentences hold a user's details, so a template is known by the marks that recur. Policies
+    hold these, so how they are made must never change.
+    """
+    if not isinstance(request, Conversation):
+        return []
+    texts = request.system_texts() or [request.text_of_item(item) for item in request.items[:1]]
+    if not texts:
+        return []
+    first, last = (
+        [plain for plain in map(_plain, _SENTENCE_END.split(end)) if len(plain) >= _SHORTEST_MARKED]
+        for end in (texts[0][:_READ_FOR_MARKS], texts[-1][-_READ_FOR_MARKS:])
+    )
+    return list(dict.fromkeys([f"t{crc32(each) & 0xFFFFFF:06x}" for each in first[:4] + last[-2:]]))
+
+
+def _plain(sentence: str) -> bytes:
+    return sentence.encode(errors="replace").translate(None, b"0123456789").strip()[:80]
 
 
 def may_call_tool(request: Generation) -> bool:

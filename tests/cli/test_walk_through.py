@@ -64,7 +64,7 @@ def test_from_init_to_a_passed_trial(gateway_command, cleanup, monkeypatch):
     start(serve)
     assert start(f"{library} --documents 1 --words 10").wait(30) == 0
     traffic = start(shop)
-    waits_for("gateway apply prefix-support --policy policy.yaml", advice)
+    waits_for("gateway apply prefix-support --since", advice)
     assert "+    prefix: {move_volatile: true}" in run(apply)
     model.prefill_ms_per_token = 0  # so that the hundred pairs come quickly
     waits_for("was predicted. It measures", gain)

@@ -17,6 +17,7 @@ import pytest
 
 from gateway.policy.editor import EditError
 from gateway.policy.file import PolicyFile
+from gateway.policy.keys import with_key
 from gateway.runtime.files import write_whole
 from gateway.settings import Settings
 from tests.support.policies import policy_text
@@ -157,7 +158,7 @@ def test_an_edit_made_meanwhile_is_not_lost(run):
     assert run("key", "b", "--policy", POLICY)[0] == 0
     before = files()
     with pytest.raises(EditError, match="edited meanwhile"):
-        file.save(file.with_key("a", "key-2"))
+        file.save(with_key(file.text, "a", "key-2", None))
     with POLICY.open() as other_command:
         fcntl.flock(other_command, fcntl.LOCK_EX)
         assert "being edited" in run("key", "a", "--policy", POLICY)[1]

@@ -27,6 +27,32 @@ def test_a_simple_request_goes_small_and_a_hard_one_stays(serve, backend):
     assert gateway.record(hard)["reasons"]["route"]
 
 
+LOCK_FREE = "I can rewrite the scheduler as a lock-free queue, and prove it. Shall I start?"
+
+
+@pytest.mark.parametrize(
+    ("offer", "reply", "model"),
+    [
+        *(
+            (LOCK_FREE, reply, "big")
+            for reply in ("yes", "Yes, please", "ok thanks", "do it", "👍")
+        ),
+        ("Shall I draft the contract, or debug the import first?", "the second", "big"),
+        ("Here is `merge()`. Want the rest too?", "sure", "big"),
+        (LOCK_FREE, "no thanks", "small"),
+        (LOCK_FREE, "What time is it?", "small"),
+        ("There is a table at seven. Shall I book it?", "yes", "small"),
+    ],
+)
+def test_a_reply_is_as_hard_as_what_it_agrees_to(offer, reply, model):
+    assert chosen(Planning(ROUTE), user("Hi"), assistant(offer), user(reply)) == model
+
+
+def test_the_turns_after_such_a_reply_stay_large():
+    turns = [assistant(LOCK_FREE), user("yes"), assistant("Done."), user("Thanks!")]
+    assert chosen(Planning(ROUTE), *turns) == "big"
+
+
 @pytest.mark.parametrize(
     ("fields", "able"),
     [

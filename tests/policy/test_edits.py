@@ -6,6 +6,7 @@ import pytest
 
 from gateway.policy.editor import EditError, PolicyText
 from gateway.policy.file import PolicyFile
+from gateway.policy.keys import with_key
 from gateway.policy.team_rule import REMOVE, diff_for_team, set_for_team
 from gateway.settings import Settings
 from tests.support.policies import parse
@@ -81,7 +82,7 @@ def test_an_admins_key(before, after):
 
 def test_a_key_goes_to_nobody_who_shares_the_list(opened):
     file = opened("teams:\n  a:\n    keys: &ours\n      - key-a  # al\nadmin_keys: *ours\n")
-    policy = file.compile(file.with_key("a", "new"))
+    policy = file.compile(with_key(file.text, "a", "new", None))
     assert [policy.identify(key).is_admin for key in (b"key-a", b"new")] == [True, False]
 
 
@@ -89,8 +90,8 @@ def test_a_team_that_a_variable_may_name_gets_no_second_entry(opened):
     file = opened("teams:\n  ${TEAM:-a}: {keys: key-a}\n  b: {keys: key-b}\n")
     for team in ("a", "c"):
         with pytest.raises(EditError, match="variable TEAM"):
-            file.with_key(team, "new")
-    assert file.compile(file.with_key("b", "new")).identify(b"new").team == "b"
+            with_key(file.text, team, "new", None)
+    assert file.compile(with_key(file.text, "b", "new", None)).identify(b"new").team == "b"
 
 
 def test_a_change_to_any_other_part_is_caught(opened):

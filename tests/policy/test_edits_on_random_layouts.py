@@ -9,6 +9,7 @@ import re
 import pytest
 
 from gateway.policy.file import PolicyFile
+from gateway.policy.keys import with_key
 from gateway.policy.team_rule import REMOVE, set_for_team
 from gateway.settings import Settings
 from tests.support.policies import parse
@@ -191,7 +192,7 @@ def case(request, tmp_path):
 def test_a_key(case):
     dice, data, file = case
     team = dice.choice(["a", "b", "c", "new", None])
-    after, expected = file.with_key(team, "new-key").text, copy.deepcopy(data)
+    after, expected = with_key(file.text, team, "new-key", None).text, copy.deepcopy(data)
     holder = expected["teams"].setdefault(team, {"keys": []}) if team else expected
     name = "keys" if team else "admin_keys"
     holder[name] = [*([holder[name]] if isinstance(holder[name], str) else holder[name]), "new-key"]

@@ -85,6 +85,7 @@ def keys_within(schema, parent=None):
 def keys_shown(section):
     examples = re.findall(r"```yaml\n(.*?)```", section, re.S)
     spans = re.findall(r"`([^`]+)`", re.sub(r"```.*?```", "", section, flags=re.S))
+    spans = [span.replace("[]", "") for span in spans]
     names = {n for span in spans if re.fullmatch(r"[\w.]+", span) for n in span.split(".")}
     return names | set(re.findall(r"(\w+):\s", " ".join(examples + spans)))
 

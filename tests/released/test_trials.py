@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gateway.store.texts import LostPairStore
+from gateway.store.texts import TrialPairStore
 from tests.released import dumps, traffic
 from tests.released.releases import FOLDERS, as_released, fields_of, read_json
 from tests.support.gateway import eventually, levers
@@ -89,7 +89,7 @@ def test_captured_requests_and_lost_pairs_are_read_and_exported_cases_run(store)
     old = list(map(json.loads, Path("cases.jsonl").read_text().splitlines()))
     new = list(map(json.loads, traffic.output_of("cases").splitlines()))
     assert as_released(new, old) == old != []
-    lost = list(LostPairStore(store["data_dir"]).scan(0, "harmed"))
+    lost = list(TrialPairStore(store["data_dir"]).scan(0, "harmed"))
     assert {pair.on.answer for pair in lost} == {"banana"}
     Path("few.jsonl").write_text(json.dumps(old[0]))
     options = ("--policy", "policy.yaml", "--judge", "equal", "--format", "json")

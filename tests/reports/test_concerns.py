@@ -23,7 +23,8 @@ def test_failures_are_counted_by_cause_with_their_latest_requests(store):
     assert (first["status"], first["requests"], first["models"]) == (502, 70, ["small"])
     assert [request["id"] for request in first["latest"]] == [r.id for r in down[:-4:-1]]
     assert (second["code"], second["requests"]) == ("overloaded", 13)
-    assert team["concerns"][0]["title"] == "83% of calls failed"
+    assert team["concerns"][0]["title"] == "The latest 20 calls failed, and 83 in this period"
+    assert sum(point["errors"] for point in team["series"]) == 83
     assert "could not be reached" in team["concerns"][0]["text"]
 
 

@@ -73,7 +73,7 @@ def test_an_admin_goes_from_all_teams_to_one_request_by_keyboard(open_page, serv
     assert page.evaluate("document.documentElement.scrollWidth") == 360
     assert page.locator("main img").count() == 0
     page.go_back()
-    expect(page.locator(".chart")).to_have_count(2)
+    expect(page.locator(".chart")).to_have_count(3)
 
     light = page.evaluate("getComputedStyle(document.body).backgroundColor")
     page.get_by_role("button", name="Dark theme").click()
@@ -156,7 +156,7 @@ def test_a_stopped_trial_shows_its_interval_and_lost_pairs(open_page, serve, bac
     page = open_page()
     page.goto(f"{gateway.url}/dashboard")
     sign_in(page, "key-a")
-    page.get_by_role("link", name="Trial of route").click()
+    page.get_by_role("link", name="Trial of route").last.click()
     expect(page.locator(".lost li").first).to_contain_text(ODD_NAME)
     expect(page.locator(".lost li").first).to_contain_text("is at the depot")
     expect(page.locator(".badge.stopped, path.band, .arms")).to_have_count(3)

@@ -54,7 +54,7 @@ def test_a_summary_from_before_labels_merges_with_one_that_has_them():
 def test_a_label_stays_text_in_every_format(store):
     labelled = record(label='=cmd|"x";@a<img src=x>[red]')
     report = build_report(stored(store, [labelled]), 3600, None)
-    for page in (written(report, "html"), request_view(labelled)):
+    for page in (written(report, "html"), request_view(labelled, "UTC")):
         assert ("&lt;img" in page, "<img" in page) == (True, False)
     rows = [row for row in csv.DictReader(io.StringIO(written(report, "csv"))) if row["label"]]
     assert {(row["rule"], row["label"]) for row in rows} == {

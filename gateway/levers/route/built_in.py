@@ -22,6 +22,7 @@ _SLIGHT: Final = 0.75
 
 _LONGEST_PLAIN: Final = 280  # characters; anything longer is simple only as a passage with an ask
 _PLAIN_LENGTH: Final = 20  # words
+_LONGEST_REPLY: Final = 48  # characters
 _SHORT_WORD: Final = 7  # letters
 _LONG_WORD: Final = 11  # letters
 _WORD: Final = re.compile(r"[a-z]+\b|\d+(?:[.,:/-]\d+)*|[^\W\d_]+")  # `[a-z]+` is only for speed
@@ -130,6 +131,28 @@ def judge(text: str, *, follows: bool = False) -> Judgement:
     if plain.score < THRESHOLD and len(text) > _LONGEST_PLAIN // 2:
         return max(plain, _judge_with_passage(text) or plain)
     return plain
+
+
+def takes_up_offer(text: str) -> bool:
+    """Whether a turn, such as "yes" or "the second one", gets its task from the last answer."""
+    if len(text) > _LONGEST_REPLY:
+        return False
+    wording = _wording_of(text)
+    if wording.opens_with(vocabulary.QUESTION_WORDS):
+        return False
+    is_closing = wording.has(vocabulary.CLOSINGS) and not wording.has(vocabulary.ASSENTS)
+    return not (is_closing and vocabulary.SMALL_TALK.words.issuperset(wording.words))
+
+
+def weighed_by_offer(own: Judgement, offer: str) -> Judgement:
+    """The offer is the model's wording, whose length and long words say nothing."""
+    wording = _wording_of(offer)
+    is_technical = any(wording.has(subject) for subject, _ in _SUBJECTS)
+    has_notation = "`" in offer or (wording.numbers > 1 and "=" in offer)
+    is_demanding = wording.has(vocabulary.DELIBERATION) or wording.has(vocabulary.COMPOSING)
+    if own.score and (_asks_for_reasoning(wording) or is_technical or has_notation or is_demanding):
+        return Judgement(own.score * _DECISIVE, "it replies to an answer about hard work")
+    return own
 
 
 def _judge_plain(wording: _Wording, follows: bool) -> Judgement:

@@ -9,7 +9,7 @@ longer shows: a hard turn that the client has dropped, or an earlier opt-out.
 import contextlib
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Final, cast
+from typing import Final, NamedTuple, cast
 
 from gateway.levers.effort import lower_effort
 from gateway.levers.fit import answer_tokens_on, move, obstacle
@@ -38,7 +38,16 @@ _MOST_LONG_TURNS: Final = 6  # of the user's
 _LONG_TURN: Final = 200  # characters
 _LONGEST_SEARCH: Final = 4000  # characters of a turn that the operator's patterns read
 _END: Final = 150  # characters
+_OFFER: Final = 400  # characters at the end of an answer
 _REMEMBERED: Final = 10_000
+
+
+class Turn(NamedTuple):
+    words: str  # the user's own
+    offer: str  # if they only take up what the assistant said, the end of that
+
+    def with_offer(self) -> str:
+        return f"{self.offer}\n{self.words}" if self.offer else self.words
 
 
 class Router:
@@ -59,7 +68,7 @@ class Router:
         asked = _questions_in(request)
         places = list(asked)
         keys = [_turn_key(plan, at, asked) for at in places[-2:]]
-        is_simple, reason = self._judge(plan, route, list(asked.values()))
+        is_simple, reason = self._judge(plan, route, _turns_of(request, asked))
         # The previous call answered the turn before the last, or the last if tools have run since.
         earlier = keys if keys and places[-1] < len(items) - 1 else keys[:-1]
         if is_simple and any(self._went_large.get(key) for key in earlier):
@@ -87,11 +96,11 @@ class Router:
         (self._went_small if is_small else self._went_large).put(key, True)
         (self._went_large if is_small else self._went_small).pop(key)
 
-    def _judge(self, plan: Plan[Conversation], route: Route, texts: list[str]) -> tuple[bool, str]:
+    def _judge(self, plan: Plan[Conversation], route: Route, turns: list[Turn]) -> tuple[bool, str]:
         """Whether all of the user's turns are simple, and the reason."""
-        if not texts:
+        if not turns:
             return False, "there is no question to judge"
-        if sum(len(text) > _LONG_TURN for text in texts) > _MOST_LONG_TURNS:
+        if sum(len(turn.words) > _LONG_TURN for turn in turns) > _MOST_LONG_TURNS:
             return False, "the conversation is long"
         if _has_opted_out(plan, route):
             return False, "the client opted out"
@@ -99,19 +108,20 @@ class Router:
             return False, "the client asked for the highest effort"
         default = route.router.threshold if route.router else built_in.THRESHOLD
         threshold = route.threshold or default
-        last = len(texts) - 1
+        last = len(turns) - 1
         if route.never or route.always:
             reset_pattern_budget()
-        score, why = self._judge_turn(plan.team, route, texts[last], last, is_new=True)
+        score, why = self._judge_turn(plan.team, route, turns[last], last, is_new=True)
         if score < threshold:
             return False, _with_score(why, score, threshold)
         for at in range(last):
-            earlier = self._judge_turn(plan.team, route, texts[at], at, is_new=False)
+            earlier = self._judge_turn(plan.team, route, turns[at], at, is_new=False)
             if earlier.score < threshold:
                 return False, f"it follows turn {at + 1}, which was not simple: {earlier.reason}"
         return True, _with_score(why, score, threshold)
 
-    def _judge_turn(self, team: str, route: Route, text: str, at: int, is_new: bool) -> Judgement:
+    def _judge_turn(self, team: str, route: Route, turn: Turn, at: int, is_new: bool) -> Judgement:
+        text = turn.words
         if route.never and (barred := _barred_by_pattern(route, text)):
             return Judgement(0.0, barred)
         if route.always:
@@ -120,18 +130,21 @@ class Router:
                     return Judgement(1.0, f"it matches pattern {number} of 'always'")
         router = route.router
         if is_new and len(text) <= 2 * _END:  # remembering it would cost more than it saves
-            return _score(text, router, follows=at > 0)
+            return _score(turn, router, follows=at > 0)
         # Once a turn has been judged, its length and its ends are enough to know it by.
-        key = hash((team, router and router.digest, at > 0, len(text), _ends(text)))
+        key = hash((team, router and router.digest, at > 0, len(text), _ends(text), turn.offer))
         judgement = None if is_new else self._judged.get(key)
         if judgement is None:
-            judgement = _score(text, router, follows=at > 0)
+            judgement = _score(turn, router, follows=at > 0)
             self._judged.put(key, judgement)
         return judgement
 
 
-def _score(text: str, router: TrainedRouter | None, *, follows: bool) -> Judgement:
-    return trained.judge(text, router) if router else built_in.judge(text, follows=follows)
+def _score(turn: Turn, router: TrainedRouter | None, *, follows: bool) -> Judgement:
+    if router:
+        return trained.judge(turn.with_offer(), router)
+    own = built_in.judge(turn.words, follows=follows)
+    return built_in.weighed_by_offer(own, turn.offer) if turn.offer else own
 
 
 @lru_cache(maxsize=1024)
@@ -207,6 +220,24 @@ def _questions_in(request: Conversation) -> dict[int, str]:
             if words or not text or request.image_count([item]):
                 questions[at] = words
     return questions
+
+
+def _turns_of(request: Conversation, questions: dict[int, str]) -> list[Turn]:
+    """A reply such as "yes" is as hard as what it agrees to."""
+    turns, items = [], request.items
+    for at, words in questions.items():
+        offer = ""
+        if at > 0 and built_in.takes_up_offer(words):
+            said = (i for i in reversed(items[:at]) if request.role_of(i) == "assistant")
+            offer = next(filter(None, map(request.text_of_item, said)), "").rstrip()[-_OFFER:]
+        turns.append(Turn(words, offer))
+    return turns
+
+
+def last_turn(request: Conversation) -> str:
+    """The text by which a trained router judges the user's last turn, and so learns from."""
+    turns = _turns_of(request, _questions_in(request))
+    return turns[-1].with_offer() if turns else ""
 
 
 def _turn_key(plan: Plan[Conversation], at: int, questions: dict[int, str]) -> int:

@@ -47,6 +47,11 @@ SMALL_TALK: Final = _words("""
     good you there so much very a lot that it helped helps all for now see later the help again
     everyone to meet day have got please
 """, COURTESIES)  # fmt: skip
+ASSENTS: Final = _words("yes yeah yep sure please ok okay again")
+CLOSINGS: Final = _words("""
+    thanks thank thx cheers bye goodbye farewell night no nope hi hello gracias adiós merci danke
+    tschüss grazie obrigado obrigada спасибо 谢谢 ありがとう 감사합니다 شكرا
+""")
 LEAD_INS: Final = _words("please kindly so well um just now also and then there ai", COURTESIES)
 QUESTION_WORDS: Final = _words("what whats when where wheres who whos whom whose which how hows")
 AUXILIARIES: Final = _words(

@@ -22,6 +22,7 @@ from gateway.reports.schema import (
     Report,
     TeamReport,
 )
+from gateway.reports.tuning import tuning_table
 from gateway.reports.web.charts import over_time, requests_over_time, stacked_bar, team_bars
 from gateway.reports.web.markup import (
     Child,
@@ -96,6 +97,7 @@ def in_full(
         ),
         tag("section.card", tag("h3", "What to change"), advice),
         tag("section.card", tag("h3", "What was changed"), applied) if team.applied else None,
+        _tuning(team),
         trials,
         _by_length(team),
         tag("section.card.columns", charts) if any(charts) else None,
@@ -114,6 +116,13 @@ def in_full(
         ),
         _slowest(team, linked, zone),
     )
+
+
+def _tuning(team: TeamReport) -> Markup | None:
+    if team.tuning is None:
+        return None
+    said, tried = tag("p", prose(team.tuning.text)), table(tuning_table(team.tuning))
+    return tag("section.card.tuning", tag("h3", "Tuning"), said, tried)
 
 
 def _by_length(team: TeamReport) -> Markup | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from gateway.reports import trials as said
 from gateway.reports.formatting import duration, moment, percent, printable
 from gateway.reports.web.markup import Child, Markup, prose, state_badge, tag
-from gateway.store.texts import LostPair, LostPairStore, Side
+from gateway.store.texts import Side, TrialPair, TrialPairStore
 from gateway.trials.summary import TrialSummary
 from gateway.wire.apis import DIALECTS
 from gateway.wire.conversation import Conversation
@@ -16,10 +16,11 @@ from gateway.wire.conversation import Conversation
 _LOST_SHOWN = 20
 
 
-def lost_pairs(data_dir: Path, trial: TrialSummary) -> list[LostPair]:
+def lost_pairs(data_dir: Path, trial: TrialSummary) -> list[TrialPair]:
     """The pairs that the levers lost, latest first. It blocks, so servers use a child process."""
-    stored = LostPairStore(data_dir).scan(trial.started_at, trial.team)
-    return list(deque((pair for pair in stored if pair.trial == trial.id), _LOST_SHOWN))[::-1]
+    stored = TrialPairStore(data_dir).scan(trial.started_at, trial.team)
+    lost = (pair for pair in stored if pair.trial == trial.id and pair.score < 0)
+    return list(deque(lost, _LOST_SHOWN))[::-1]
 
 
 def trial_card(trial: TrialSummary, name: Child, zone: str, details: Child = None) -> Markup:
@@ -46,7 +47,7 @@ def trial_card(trial: TrialSummary, name: Child, zone: str, details: Child = Non
     )
 
 
-def lost_card(pairs: Sequence[LostPair], zone: str) -> Markup:
+def lost_card(pairs: Sequence[TrialPair], zone: str) -> Markup:
     if not pairs:
         note = "None is stored here. A rule keeps its lost pairs only if it has "
         return tag(
@@ -142,7 +143,7 @@ def _latency_bars(trial: TrialSummary) -> Markup:
     return tag("figure.arms", caption, tag("div.bars", bars))
 
 
-def _lost(pair: LostPair, zone: str) -> Markup:
+def _lost(pair: TrialPair, zone: str) -> Markup:
     def side(name: str, answer: Side) -> Markup:
         note = f"{name}: {printable(answer.model)}, {duration(answer.total_ms)}"
         return tag("div", tag("p.note", note), tag("pre", _sendable(answer.answer)))
@@ -157,7 +158,7 @@ def _lost(pair: LostPair, zone: str) -> Markup:
     )
 
 
-def _question(pair: LostPair) -> str:
+def _question(pair: TrialPair) -> str:
     request = next(kind for kind in DIALECTS.values() if kind.api == pair.api)(pair.request)
     if isinstance(request, Conversation):
         return request.question()

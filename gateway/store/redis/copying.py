@@ -26,7 +26,9 @@ log = logging.getLogger(__name__)
 
 # Redis names an entry's key differently if its kind has no `room`, and SQLite's file does not say
 # which kinds those are. A test compares this list with the kinds in the source.
-KINDS_WITHOUT_ROOM = frozenset({"response-owner/1", "object-owner/1", "applied1"})
+KINDS_WITHOUT_ROOM = frozenset(
+    {"response-owner/1", "object-owner/1", "applied1", "undo1", "tuning1"}
+)
 
 _ANY_ROOM = 2**53  # the gateway's next writes cut each kind down to its real room
 _BATCH = 200
