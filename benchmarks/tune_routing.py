@@ -5,7 +5,7 @@
 The stream is both files of measured outcomes, shuffled once, with no labels. A learner sees its
 first 2,400 requests, as `gateway tune` does, and every router is measured on the rest, at the
 threshold that loses exactly two points there. Then `gateway tune` itself replays the whole stream.
-`--neighbours` needs `pip install onnxruntime tokenizers huggingface_hub`, and downloads a model.
+`--neighbours` needs `pip install onnxruntime 'tokenizers<1' huggingface_hub`, and a download.
 """
 
 import argparse
@@ -131,7 +131,7 @@ def replay(stream: list[TierOutcome]) -> None:
         world.is_verbose, file = True, world.file()
         tuning = Tuning("default", "total", MAX_LOSS, 50_000_000, "small", "", 1)
         records = list(map(world.record, stream[:RECORDED]))
-        add_kinds(tuning, file, records, file.policy.models["small"])
+        add_kinds(tuning, file.policy, records, file.policy.models["small"])
         world.search(tuning, len(world.stream))
         policy, later = world.file().policy, stream[len(stream) // 2 :]
         small = [world.decide(policy, outcome)[1] for outcome in later]

@@ -81,7 +81,7 @@ def tune(kinds: list[teams.Kind], seed: int, budget: int = BUDGET, verbose: bool
         world.is_verbose, file = verbose, world.file()
         tuning = Tuning("default", "total", MAX_LOSS, budget, None, "", 1)
         records = [world.record() for _ in range(RECORDED)]
-        add_kinds(tuning, file, records, file.policy.models["small"])
+        add_kinds(tuning, file.policy, records, file.policy.models["small"])
         world.search(tuning)
         policy, is_unchanged = world.file().policy, world.path.read_text() == POLICY
         settings = [settings_of(rule_for(kind, policy).levers) for kind in kinds]

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from pydantic import ValidationError
 
 from gateway.cli.apply import judge_works, make_change, store_entry
 from gateway.cli.common import (
@@ -29,7 +30,7 @@ from gateway.lab.tune.search import JudgeFailedError, Search
 from gateway.policy.compiled import Model, Policy
 from gateway.policy.editor import EditError
 from gateway.policy.file import PolicyFile
-from gateway.policy.levers import EQUAL
+from gateway.policy.levers import EQUAL, JudgeSpec
 from gateway.policy.problems import PolicyError, suggestion
 from gateway.policy.team_rule import diff_for_team
 from gateway.records.record import Record
@@ -105,14 +106,12 @@ def run_tune(arguments: argparse.Namespace, settings: Settings) -> int:
         if arguments.undo:
             return _undo(file, earlier, store, arguments)
         _check_models(file.policy, arguments)
+        tuning: Tuning | None
         if earlier and not (earlier.is_done and not earlier.written):
-            tuning, judge = earlier, _resume(earlier, file, arguments)
-            print("This goes on with the team's earlier search.")
-        elif begun := _begin(earlier.round + 1 if earlier else 1, arguments, settings):
-            tuning, judge = begun
-        else:
+            tuning = _resume(earlier, file, arguments)
+        elif not (tuning := _begin(earlier.round + 1 if earlier else 1, arguments, settings)):
             return 1
-        code = _run(Search(tuning, judge, store), store, settings)
+        code = _run(Search(tuning, arguments.judge, store), store, settings)
         _show_result(policy_file(settings), tuning, settings)
     return code
 
@@ -120,22 +119,24 @@ def run_tune(arguments: argparse.Namespace, settings: Settings) -> int:
 # Beginning
 
 
-def _begin(
-    number: int, arguments: argparse.Namespace, settings: Settings
-) -> tuple[Tuning, str] | None:
+def _begin(number: int, arguments: argparse.Namespace, settings: Settings) -> Tuning | None:
     team, records = arguments.team, _wait_for_traffic(settings, arguments.team)
     file = policy_file(settings)
     given = {key: getattr(arguments, key) or usual for key, usual in _DEFAULTS.items()}
-    judge = arguments.judge or _default_judge(file.policy, records)
-    tuning = Tuning(team, **given, judge=digest(judge), round=number)
+    judge = arguments.judge
+    tuning = Tuning(team, **given, judge=judge and digest(judge), round=number)
     small = _small_model(file, tuning, records, settings)
     # A first look, since the changes that need no trial may give the team a rule of its own.
-    add_kinds(planned := msgspec.structs.replace(tuning, kinds=[], others=[]), file, records, small)
+    planned = msgspec.structs.replace(tuning, kinds=[], others=[])
+    add_kinds(planned, file.policy, records, small)
     reports = build_report(history_of(settings), _PERIOD_S, team).teams
     advised = [advice for shown in reports for advice in shown.advice if advice.can_be_applied]
     _show_plan(planned, len(records), list(filter(_is_free, advised)))
-    if not planned.is_done and "://" not in judge:  # a program may know only the team's answers
-        judge_works(judge, file.policy, team, settings)
+    for name in dict.fromkeys(judge or kind.judge for kind in planned.kinds if kind.waiting):
+        if "://" in name:  # it may know only this team's answers, so it gets no planted pairs here
+            print("The judge's address is written into the policy.", end="\n\n")
+        else:
+            judge_works(name, file.policy, team, settings)
     has_work = not planned.is_done or any(map(_is_free, advised))
     if has_work and not confirmed(f"Let it edit {file.path}?", arguments):
         return None
@@ -151,32 +152,38 @@ def _begin(
             why = "it costs more" if _costs_more(advice) else "it is yours to decide"
             why += f"; `gateway apply {advice.id}` makes it"
             tuning.others.append(TunedChange("all", advice.title, "advised", why))
-    add_kinds(tuning, file, records, small)
+    add_kinds(tuning, file.policy, records, small)
     if tuning.small and not importlib.util.find_spec("sklearn"):
         print("No router can be learned without the `train` extra: pip install '.[train]'")
         for candidate in (candidate for kind in tuning.kinds for candidate in kind.waiting):
             candidate.learns = False
-    return tuning, judge
+    return tuning
 
 
-def _resume(tuning: Tuning, file: PolicyFile, arguments: argparse.Namespace) -> str:
-    """Return the judge. It is not stored, since its address may hold a secret."""
+def _resume(tuning: Tuning, file: PolicyFile, arguments: argparse.Namespace) -> Tuning:
+    """Fills in `arguments.judge`. Only its digest is stored, since a URL may hold a secret."""
     for key in ("goal", "max_loss", "small"):
         if getattr(arguments, key) not in (None, getattr(tuning, key)):
             flag = f"--{key.replace('_', '-')}"
             raise CommandError(f"the search began with another {flag}; end it first with --undo")
     tuning.budget = arguments.budget or tuning.budget
     known = (name for name in (EQUAL, *file.policy.models) if digest(name) == tuning.judge)
-    if (judge := arguments.judge or next(known, None)) is None:
+    arguments.judge = arguments.judge or next(known, None)
+    if tuning.judge and not arguments.judge:
         raise CommandError("give --judge again, since a judge's address is not stored")
-    tuning.judge = digest(judge)
-    return str(judge)
+    tuning.judge = arguments.judge and digest(arguments.judge)
+    print("This goes on with the team's earlier search.")
+    return tuning
 
 
 def _check_models(policy: Policy, arguments: argparse.Namespace) -> None:
-    judge = (
-        None if arguments.judge == EQUAL or "://" in (arguments.judge or "") else arguments.judge
-    )
+    judge = None if arguments.judge == EQUAL else arguments.judge
+    if judge and "://" in judge:
+        try:
+            judge = JudgeSpec.model_validate({"url": judge}).model
+        except ValidationError as error:
+            said = error.errors()[0]["msg"].removeprefix("Value error, ")
+            raise CommandError(f"--judge: {said}") from None
     for flag, name in (("--judge", judge), ("--small", arguments.small)):
         if name is not None and name not in policy.models:
             hint = suggestion(name, policy.models)
@@ -200,11 +207,6 @@ def _wait_for_traffic(settings: Settings, team: str) -> list[Record]:
         time.sleep(STEP_S)
 
 
-def _default_judge(policy: Policy, records: list[Record]) -> str:
-    """The model that answers these requests, so that their text goes nowhere new."""
-    return commonest(record.model for record in records if record.model in policy.models) or EQUAL
-
-
 def _small_model(
     file: PolicyFile, tuning: Tuning, records: list[Record], settings: Settings
 ) -> Model | None:
@@ -215,9 +217,7 @@ def _small_model(
     speed = percentile([record.decode_tps or 0 for record in records], 50)
     with contextlib.suppress(EditError), history_of(settings).snapshot() as snapshot:
         small = models[small_model(file, [used] if used else [], speed, snapshot)]
-        # Unasked, a team's text goes to no backend that does not get it already.
-        is_known = any(record.backend == small.backend.name for record in records)
-        if is_known and not (small.is_glob or file.policy.refusal_of(tuning.team, small)):
+        if not (small.is_glob or file.policy.refusal_of(tuning.team, small)):
             return small
     return None
 
@@ -242,7 +242,8 @@ def _show_plan(tuning: Tuning, sampled: int, free: list[Advice]) -> None:
     if not tuning.is_done:
         lines.append(
             f"Gains in brackets are predicted. The search may lose {tuning.max_loss * 100:g}% of"
-            f" answers, and may use {tuning.budget:,} tokens, which the team pays for."
+            f" answers, and may use {tuning.budget:,} tokens, which the team pays for. Watching"
+            " what it keeps then takes up to 200,000 tokens an hour for each kind."
         )
     if any(each.learns for kind in tuning.kinds for each in kind.waiting):
         lines.append("To train a router, it stores the text of some requests for a few days.")
@@ -253,12 +254,15 @@ def _show_plan(tuning: Tuning, sampled: int, free: list[Advice]) -> None:
 
 
 def _run(search: Search, store: _Store, settings: Settings) -> int:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for name in ("SIGTERM", "SIGHUP"):
+        number = getattr(signal, name, None)
+        if number and signal.getsignal(number) != signal.SIG_IGN:  # as it is under nohup
+            signal.signal(number, signal.default_int_handler)
     try:
         _step_until_done(search, store, settings)
     except (KeyboardInterrupt, JudgeFailedError) as cause:
         search.pause(policy_file(settings))
-        store.say(f"Paused, with only what is proved in the policy. {cause}".strip())
+        store.say(f"Paused. The search's rules hold only what is proved. {cause}".strip())
         return 130 if isinstance(cause, KeyboardInterrupt) else 1
     return 0
 
@@ -319,7 +323,7 @@ def _show_result(file: PolicyFile, tuning: Tuning, settings: Settings) -> None:
     time.sleep(2 if tuning.written else 0)  # for the gateway to take up its last edit
     print_tuning(tuning_report(tuning, read_trials(settings, tuning.team)), plain_console())
     if tuning.written:
-        print("What it has kept stays watched. `--undo` takes all of it back.")
+        print("What it has kept stays watched. `--undo` removes the rules above.")
 
 
 def _undo(

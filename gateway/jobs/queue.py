@@ -9,10 +9,12 @@ import time
 from collections import deque
 from dataclasses import dataclass
 from typing import Final, Literal, Protocol
+from urllib.parse import quote
 
 from gateway.core.exchange import Exchange
 from gateway.core.responder import Responder
 from gateway.errors import NO_RETRY, GatewayError, too_many
+from gateway.limits.admission import JOB_KEY_HEADER
 from gateway.plan import SKIPPED, Plan
 from gateway.settings import Settings
 from gateway.store.base import StoreError
@@ -123,6 +125,7 @@ class JobQueue:
         exchange, request = responder.exchange, plan.origin.request
         record, settings = exchange.record, self._settings
         headers = headers_that_matter(exchange.client.headers, exchange.policy)
+        headers[JOB_KEY_HEADER.decode()] = quote(record.key or "")
         body = {
             name: value
             for name, value in request.body.items()

@@ -3,6 +3,7 @@
 import asyncio
 from functools import partial
 from typing import Final, TypeVar
+from urllib.parse import unquote
 
 from gateway.core.exchange import After, Exchange
 from gateway.core.responder import Responder
@@ -24,6 +25,8 @@ from gateway.wire.request import Request
 from gateway.wire.responses.request import ResponsesRequest, ResponsesUtility
 
 R = TypeVar("R", bound=Request)
+
+JOB_KEY_HEADER: Final = b"x-gateway-job-key"  # stored with a job: the name of the key that sent it
 
 _LEAST_BACKLOG_S: Final = 0.001  # every request waits a moment for its task to start
 _TOO_SHORT_FOR_MANY_VALUES: Final = 4 * KB
@@ -74,6 +77,10 @@ def authenticate(exchange: Exchange, settings: Settings) -> None:
     if spec is None and not policy.is_open:
         raise GatewayError(403, "team_removed", "The job's team is no longer in the policy.")
     exchange.team = exchange.record.team = team
+    if client.job_of and (key := unquote(client.headers.get(JOB_KEY_HEADER, b""))):
+        exchange.record.key = key
+        if (team, key) not in policy.key_names:
+            raise GatewayError(401, "invalid_api_key", "The key that sent this job was revoked.")
     current_team.set(team)
     if client.job_of or (spec and spec.priority == "batch"):
         exchange.record.priority = "batch"

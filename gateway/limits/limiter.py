@@ -5,14 +5,14 @@ import struct
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Final, Protocol
+from typing import Protocol
 
 from gateway.core.exchange import After, Exchange
 from gateway.errors import GatewayError, too_many
 from gateway.policy.schema import Limits
 from gateway.records.timeline import now
 from gateway.runtime.worker_memory import TABLE_SIZE, WorkerMemory
-from gateway.wire.content import BYTES_PER_TOKEN
+from gateway.wire.content import BACKGROUND_TOKENS, BYTES_PER_TOKEN
 from gateway.wire.request import Request
 
 Settle = Callable[[int], None]  # to be called with the tokens really used, once the request ends
@@ -91,8 +91,6 @@ class LocalLimits:
 
 # Charging a request to its team: by estimate on arrival, and by the usage at the end.
 
-_BACKGROUND_TOKENS: Final = 4096  # for an answer that has no limit
-
 
 async def charge_request(
     exchange: Exchange, request: Request, limiter: Limiter, *, is_sent_later: bool = False
@@ -113,7 +111,7 @@ async def charge_request(
         # A client that hangs up before the usage arrives has still had the text.
         relayed = attempt.reply.text_size // BYTES_PER_TOKEN if attempt else 0
         if attempt and request.body.get("background"):  # its usage comes after this request ends
-            relayed = max(relayed, attempt.reply.sent_limit or _BACKGROUND_TOKENS)
+            relayed = max(relayed, attempt.reply.sent_limit or BACKGROUND_TOKENS)
         used = (record.input_tokens or estimate) + (record.output_tokens or relayed)
         used += ended.extra_tokens
         settle(used if reached_model or is_sent_later or record.outcome == "abandoned" else 0)

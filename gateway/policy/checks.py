@@ -51,7 +51,8 @@ def find_warnings(
                 yield (*at, "model"), f"rule '{rule.name}' can never match on it: {cause}"
             elif unlisted and not is_glob(model) and (likely := closest(model, models)):
                 yield (*at, "model"), f"'{model}' is not a listed model; did you mean '{likely}'?"
-        if earlier := _covering_rule(rule, teams, taken, names):
+        earlier = _covering_rule(rule, teams, taken, names)
+        if earlier and spec.rules[earlier.place].extends != rule.name:
             yield (
                 at,
                 f"rule '{rule.name}' can never match: '{earlier.name}' comes first and covers it",

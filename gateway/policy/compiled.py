@@ -329,6 +329,11 @@ class Policy:
         return max((budget.ttft for budget in budgets if budget and budget.ttft), default=None)
 
     @cached_property
+    def key_names(self) -> frozenset[tuple[str | None, str | None]]:
+        """Each key's team and name."""
+        return frozenset((caller.team, caller.key) for caller in self.callers.values())
+
+    @cached_property
     def limits_spend(self) -> frozenset[str]:
         """The teams that have a limit on spending."""
         return frozenset(n for n, t in self.team_specs.items() if t.limits and t.limits.spend)

@@ -32,10 +32,10 @@ from gateway.policy.compiled import (
 from gateway.policy.document import Document
 from gateway.policy.guards import control_of, faults_of_trial, sets_cap, with_trial_levers_named
 from gateway.policy.levers import Levers, ObservingLevers
-from gateway.policy.match import Match
+from gateway.policy.match import Match, covers
 from gateway.policy.problems import Location, PolicyError, Problem, suggestion
 from gateway.policy.profiles import GENERIC, kind_of_host, known_kinds
-from gateway.policy.schema import BackendSpec, PolicySpec, SourceSpec
+from gateway.policy.schema import BackendSpec, PolicySpec, RuleSpec, SourceSpec
 
 DEFAULT_RULE = "default"
 _SOURCE_KEYS = {"folder": ["path"], "http": ["url"], "vector_store": ["backend", "id"]}
@@ -63,7 +63,7 @@ class _Compiler:
         for name, source in spec.sources.items():
             self._check_source(("sources", name), source)
         self._check_pass_through(default_backend)
-        rules, callers = self._rules(), self._callers()
+        rules, callers = self._rules(models), self._callers()
         if self._problems:
             raise PolicyError(self._problems)
         warnings = [
@@ -148,16 +148,54 @@ class _Compiler:
                 if "batches" in passed.apis and "files" not in passed.apis:
                     self._error((*at, "apis"), "batches needs files, which hold a batch's lines")
 
-    def _rules(self) -> tuple[Rule, ...]:
+    def _rules(self, models: dict[str, Model]) -> tuple[Rule, ...]:
         defaults = self._spec.defaults
         default = self._rule(("defaults",), DEFAULT_RULE, Match(), defaults, None)
         rules: dict[str, Rule] = {}
-        for index, spec in enumerate(self._spec.rules):
+        for index, spec in reversed(list(enumerate(self._spec.rules))):  # sources come first
             at, name = ("rules", index), spec.name or f"rule-{index + 1}"
-            if name in rules:
-                self._error((*at, "name"), f"another rule is already called '{name}'")
+            if later := rules.get(name):
+                self._error(
+                    ("rules", later.place, "name"), f"another rule is already called '{name}'"
+                )
+            if source := rules.get(spec.extends or ""):
+                rules[name] = self._extension(at, name, spec, source, models)
+                continue
             rules[name] = self._rule(at, name, spec.match, spec, default)
-        return (*rules.values(), default)
+            if spec.extends:
+                said = f"no rule below this one is called '{spec.extends}'"
+                hint = suggestion(spec.extends, rules.keys() - {name})
+                self._error(
+                    (*at, "extends"), said + (hint or "; remove this rule, or name another")
+                )
+        return (*reversed(rules.values()), default)
+
+    def _extension(
+        self, at: Location, name: str, spec: RuleSpec, source: Rule, models: dict[str, Model]
+    ) -> Rule:
+        """It inherits no trial, nor the levers on trial, so that those reach nobody unproved."""
+        kept = {key: value for key, value in source.control if key in Levers.model_fields}
+        if not kept["max_structured_tokens"]:  # if it were written, it would mean `false`
+            del kept["max_structured_tokens"]
+        kept |= {"trial": None, "mode": "enforce"}
+        base = Levers.model_construct(**kept)
+        given = {key: getattr(spec.match, key) for key in spec.match.model_fields_set}
+        if "team" in given:
+            given["team"] = tuple(t for t in given["team"] if covers(source.match.team, t))
+        if "model" in given:
+            given["model"] = tuple(
+                each
+                for each in given["model"]
+                if covers(source.match.model, each)
+                or (each in models and source.is_for(models[each]))
+            )
+        match = source.match.model_copy(update=given)
+        rule = self._rule(at, name, match, spec, replace(source, levers=base, written=base))
+        own = rule.own
+        if "moderation" in source.own.model_fields_set - own.model_fields_set:
+            own = with_key(own, "moderation", source.own.moderation)  # an exemption is handed on
+        conditions = tuple(dict.fromkeys((*source.conditions, *rule.conditions)))
+        return replace(rule, own=own, conditions=conditions)
 
     def _rule(
         self, at: Location, name: str, match: Match, own: Levers, default: Rule | None

@@ -181,6 +181,8 @@ class TrialSpec(Section):
     """How the answers of the two arms are compared."""
     promote: bool = False
     """Raise the share in steps as the pairs come in, and to 95% once the levers have passed."""
+    passed_share: OrOff[Share] = None
+    """The share while the trial has passed. Unlike `promote`, it raises nothing before that."""
 
 
 # The other levers

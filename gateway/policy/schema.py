@@ -256,6 +256,8 @@ class SourceSpec(Section):
 class RuleSpec(Levers):
     name: Name | None = None
     """Shown in `x-gateway-rule` and in reports."""
+    extends: Name | None = None
+    """A rule below this one. It takes the place of `defaults`, and its `match` must hold too."""
     match: Match = Match()
     """The requests that the rule is for. Left out, it is for all."""
 

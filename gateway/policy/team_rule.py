@@ -75,7 +75,7 @@ def set_for_team(
 
 
 class NarrowRule(NamedTuple):
-    """A copy of a rule for some of one team's requests, with levers of its own."""
+    """A rule that extends another, for some of one team's requests."""
 
     name: str
     source: Rule
@@ -93,15 +93,11 @@ def with_narrow_rules(
         place = min(names.index(name) for name in (rule.source.name, *rule.above))
         is_written = rule.source is not policy.rules[-1]
         source = ("rules", rule.source.place) if is_written else _DEFAULTS
-        changes = dict(_changes(rule.levers))
-        _refuse_variable_levers(original, source, changes)
-        copied = _without(original.get(source), "name") if is_written else {}
-        text = _with_inserted(text, names, place, {"name": rule.name} | copied)
+        _refuse_variable_levers(original, source, dict(_changes(rule.levers)))
+        match = {key: glob.escape(value) for key, value in ({"team": team} | rule.match).items()}
+        head = {"name": rule.name} | ({"extends": rule.source.name} if is_written else {})
+        text = _with_inserted(text, names, place, head | {"match": match} | rule.levers)
         names.insert(place, rule.name)
-        match = {"team": team} | rule.match
-        changes = {("match", key): glob.escape(value) for key, value in match.items()} | changes
-        for path, value in changes.items():
-            text = text.set(("rules", place, *path), value)
     return text
 
 
@@ -238,11 +234,16 @@ def _with_copy(file: PolicyFile, index: int, name: str, team: str) -> PolicyText
 
 
 def _with_inserted(text: PolicyText, names: list[str], index: int, rule: Any) -> PolicyText:
-    # An unnamed rule is named after its position, and its trial and figures are stored under that
-    # name. The new rule moves those below it, so their present names are written out.
-    unnamed = (i for i in range(index, len(names) - 1) if is_null(text.get(("rules", i, "name"))))
-    text = text.set_all({("rules", later, "name"): names[later] for later in unnamed})
-    return text.insert(("rules",), index, rule)
+    return with_names_written(text, names, index).insert(("rules",), index, rule)
+
+
+def with_names_written(text: PolicyText, names: list[str], start: int) -> PolicyText:
+    """Write out the names of the rules from `start` on, which are about to move.
+
+    An unnamed rule is named after its position, and its trial and figures are stored by its name.
+    """
+    unnamed = (i for i in range(start, len(names) - 1) if is_null(text.get(("rules", i, "name"))))
+    return text.set_all({("rules", later, "name"): names[later] for later in unnamed})
 
 
 def _without(section: Any, key: str) -> dict[str, Any]:

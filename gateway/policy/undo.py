@@ -18,7 +18,7 @@ from gateway.policy.compiled import Policy
 from gateway.policy.editor import EditError, PolicyText
 from gateway.policy.file import PolicyFile, meaning_of
 from gateway.policy.problems import Location, PolicyError
-from gateway.policy.team_rule import hunks
+from gateway.policy.team_rule import hunks, with_names_written
 from gateway.policy.yaml_tree import Written
 
 
@@ -84,11 +84,13 @@ def undone(file: PolicyFile, undo: Undo) -> PolicyText:
 
 def without_rules(file: PolicyFile, names: Collection[str], edits: list[list[Hunk]]) -> PolicyText:
     """Take out rules that one of these edits added."""
-    text = file.text
-    for rule in reversed(file.policy.rules[:-1]):
-        if rule.name in names:
-            text = text.remove_item(("rules",), rule.place)
-    return text if text is file.text else _as_it_was(file, text, edits)
+    rules = file.policy.rules
+    if not (places := [rule.place for rule in rules[:-1] if rule.name in names]):
+        return file.text
+    text = with_names_written(file.text, [rule.name for rule in rules], places[0])
+    for place in reversed(places):
+        text = text.remove_item(("rules",), place)
+    return _as_it_was(file, text, edits)
 
 
 def _as_it_was(file: PolicyFile, text: PolicyText, edits: list[list[Hunk]]) -> PolicyText:

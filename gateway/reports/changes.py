@@ -115,7 +115,7 @@ def change_for(
         return _backend_change(file, advice.backend, advice.backend_keys)
     if not advice.levers:
         raise EditError(f"No change to the policy follows from this advice. {advice.remedy}")
-    rule = rule_of(file, team.team, advice.rule)
+    rule = _rule_of(file, team.team, advice)
     levers = _missing(advice.levers, rule.levers)
     groups = [group for group in team.groups if group.rule == advice.rule]
     used = [model for group in groups if (model := file.policy.models.get(group.model or ""))]
@@ -168,9 +168,9 @@ def _backend_change(file: PolicyFile, name: str, wanted: dict[str, Any]) -> Prop
     return ProposedChange(text, f"{head}\n+{key}: {in_flow(value)}\n")
 
 
-def rule_of(file: PolicyFile, team: str, recorded: str | None) -> Rule:
-    """The rule that a recorded rule's requests match now, which earlier advice may have created."""
-    policy, recorded = file.policy, recorded or "default"
+def _rule_of(file: PolicyFile, team: str, advice: Advice) -> Rule:
+    """The rule that the advised requests match now, which earlier advice may have created."""
+    policy, recorded = file.policy, advice.rule or "default"
     if team not in policy.team_names:
         raise EditError(f"The policy has no team '{team}'.")
     own = [rule for rule in policy.rules if matches_any(team, rule.match.team)]
@@ -235,11 +235,11 @@ def _trial(
         "compare": {"share": "20%", "judge": judge},
         "promote": True,
     }
-    control = control_values(levers, has)
+    control = _control_values(levers, has)
     return trial | {"control": control} if control else trial
 
 
-def control_values(levers: dict[str, Any], has: Levers) -> dict[str, Any]:
+def _control_values(levers: dict[str, Any], has: Levers) -> dict[str, Any]:
     """The present values of levers that are on already, for the control arm to keep."""
     if "max_tokens" in levers and (has.max_tokens or has.max_structured_tokens):
         kept = ("max_tokens", "max_structured_tokens")

@@ -67,7 +67,7 @@ def counts(team: Figures) -> str:
     endings = {"errors": team.errors, "blocked": team.blocked, "abandoned": team.abandoned}
     found = [f"{count:,} {name}" for name, count in endings.items() if count]
     found += [dollars(team.cost.total)] if team.cost.total is not None else []
-    return ", ".join([f"{team.requests:,} requests", *found])
+    return ", ".join([f"{team.requests:,} request" + "s" * (team.requests != 1), *found])
 
 
 def conditions(team: Figures) -> str:

@@ -91,7 +91,7 @@ class Predictor:
         except GatewayError:
             self.notes["The policy does not serve the model that was asked for."] += 1
             return recorded
-        facts = _RecordedFacts(record, self._known_flags, self._chance)
+        facts = RecordedFacts(record, self._known_flags, self._chance)
         levers = first_that_holds(self._policy.rules_for(self._own.team, asked), facts).levers
         self.notes.update(sorted(facts.guesses))
         self._list_unknowns(record, levers)
@@ -319,7 +319,7 @@ class Predictor:
             self.notes["Buffered calls would be refused until they stream."] += 1
 
 
-class _RecordedFacts:
+class RecordedFacts:
     """What a rule's conditions see of a record. It keeps no text, so some facts are guessed."""
 
     def __init__(

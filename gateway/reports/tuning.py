@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from gateway.trials.summary import TrialSummary
 
 TUNING = EntryKind("tuning1")  # by team
+EDITED = "you have edited"
 
 Goal = Literal["ttft", "total"]
 # On pairs alone, then for a tenth of users, then proved and timed on half of them.
@@ -74,6 +75,7 @@ class Kind(Struct):
     source: str  # the rule that they fall under without it
     source_digest: str
     match: dict[str, str]
+    judge: str  # unless the command names one
     share: float  # of the team's requests
     time_share: float  # of the team's waiting
     waiting: list[Candidate]  # the most promising first
@@ -99,7 +101,7 @@ class Tuning(Struct):
     max_loss: float
     budget: int  # tokens
     small: str | None
-    judge: str  # a digest
+    judge: str | None  # a digest of the one that the command named
     round: int  # of searches for this team
     kinds: list[Kind] = []
     others: list[TunedChange] = []  # what needed no trial, and what is only proposed
@@ -177,7 +179,11 @@ def _change(
         pairs=attempt.pairs,
         tokens=attempt.tokens,
     )
-    if attempt.is_open and tuning.is_paused:
+    if kind.is_operators and attempt.why.startswith(EDITED) and trial:
+        change.state = about_trials.state(trial)
+    elif kind.is_operators and attempt.why.startswith(EDITED):
+        change.state, change.why = "permanent", f"{attempt.why}, which decides what is left of it"
+    elif attempt.is_open and tuning.is_paused:
         change.state, change.why = "removed", "until the search goes on"
     elif attempt.phase == "kept" and kind.open and not tuning.is_paused:
         change.why = "kept, and now tried together with the next"

@@ -76,6 +76,7 @@ class TrialDesigns:
             judge=_judge_name(spec, self._policy),
             can_pair=any(lever.changes_answer or lever.is_edit for lever in tried),
             compare_share=spec.compare.share,
+            passed_share=spec.passed_share,
             only_collects=bool(capture and capture.pairs == "all") and not spec.share,
         )
         return TrialDesign(

@@ -53,6 +53,7 @@ class TrialTerms(Struct):
     judge: str
     can_pair: bool  # a lever such as `hedge` changes no request, so there is nothing to compare
     compare_share: float = 0.1
+    passed_share: float | None = None
     only_collects: bool = (
         False  # it reaches nobody and stores every pair, so a loss does not end it
     )
@@ -219,6 +220,8 @@ class TrialRun(Struct):
         terms = self.terms
         if self.state == "stopped":
             return 0.0
+        if self.state == "passed" and terms.passed_share is not None:
+            return terms.passed_share
         if not terms.promote:
             return terms.share
         if self.state == "passed":

@@ -33,7 +33,7 @@ from gateway.upstream.queue import Ticket
 from gateway.upstream.retries import addition_to_drop, is_policy_timeout, may_resend
 from gateway.upstream.socket import BackendSocket
 from gateway.upstream.speed import Sample
-from gateway.wire.content import BYTES_PER_TOKEN
+from gateway.wire.content import BACKGROUND_TOKENS, BYTES_PER_TOKEN
 from gateway.wire.features import tier_field
 from gateway.wire.jsoncodec import encode
 from gateway.wire.output_limit import tolerated
@@ -347,7 +347,12 @@ class Attempt(Call, Sink):
         record.tier = usage.tier
         if usage.written:
             self._record_long_writes(record)
-        if usage.output is None and self.moments.first_token and self.model.price:
+        is_background = bool(self.plan.request.body.get("background")) and record.outcome == "ok"
+        if (
+            usage.output is None
+            and (self.moments.first_token or is_background)
+            and self.model.price
+        ):
             self._record_unreported(record)
         record.backend_ms = reply.backend_ms
         record.finish_reason = str(reply.finish_reason)[:32] if reply.finish_reason else None
@@ -367,10 +372,13 @@ class Attempt(Call, Sink):
     def _record_unreported(self, record: Record) -> None:
         """A call that ends before its usage comes is billed all the same."""
         reply, prompt, request = self.reply, self.candidate.prompt, self.plan.request
-        if reply.ended and not reply.was_cut_off:
+        output = reply.text_size // BYTES_PER_TOKEN
+        if request.body.get("background"):  # the model goes on writing after this call has ended
+            output = max(output, min(reply.sent_limit or BACKGROUND_TOKENS, BACKGROUND_TOKENS))
+        elif reply.ended and not reply.was_cut_off:
             return  # this backend reports no usage at all
-        tokens = reply.usage.input or (prompt.size // BYTES_PER_TOKEN if prompt else 0)
-        record.unreported_tokens = (tokens, reply.text_size // BYTES_PER_TOKEN)
+        size = prompt.size if prompt else len(encode(request.body))
+        record.unreported_tokens = (reply.usage.input or size // BYTES_PER_TOKEN, output)
         if self.additions.is_fast:
             record.tier = record.tier or request.body.get(tier_field(request))
 

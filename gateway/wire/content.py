@@ -16,6 +16,7 @@ IMAGE_PARTS: Final = ("image_url", "input_image", "image")
 PLAIN_PARTS: Final = (*TEXT_PARTS, "refusal", "tool_use", "tool_result")  # which any model can take
 
 BYTES_PER_TOKEN: Final = 4  # for a guess that does not read the text
+BACKGROUND_TOKENS: Final = 4096  # a guess at an answer that is written after its call has ended
 TOKENS_PER_TURN: Final = 4  # the chat template's own
 TOKENS_PER_IMAGE: Final = 1600  # about the most that a provider charges for one
 

@@ -131,3 +131,19 @@ def test_kill_9_with_jobs_queued_and_running_loses_none(serve, store, backend, t
         f"job {n}" for n in range(40)
     ]
     assert reaches(gateway, with_effects, "failed")["error"]["code"] == "job_interrupted"
+
+
+def test_a_waiting_job_fails_once_its_key_is_revoked(serve, backend):
+    keys = "teams: {a: {keys: [key-a, {name: leaked, key: lost}], limits: {concurrent: 1}}}"
+    gateway = serve(extra=keys)
+    backend.will_stream(released := threading.Event(), *events.chat_stream("Hi"))
+    first = gateway.chat(headers=ASYNC)
+    reaches(gateway, first, "in_progress")
+    eventually(lambda: backend.received)
+    waiting, path = gateway.chat(headers=ASYNC, key="lost"), gateway.settings.policy
+    path.write_text(path.read_text().replace("leaked", "new").replace("lost", "other"))
+    eventually(lambda: gateway.get("/v1/models", "lost").status_code == 401)
+    released.set()
+    job = reaches(gateway, waiting, "failed", timeout=15)
+    assert gateway.get(f"/gateway/requests/{job['request_id']}").json()["key"] == "leaked"
+    assert (job["status_code"], reaches(gateway, first, "completed")["status_code"]) == (401, 200)

@@ -29,9 +29,7 @@ def begun(folder, kinds, policy=POLICY):
     world.path.write_text(policy)
     tuning, file = Tuning("default", "total", MAX_LOSS, 10**8, None, "", 1), world.file()
     records = [world.record() for _ in range(300)]
-    for each in records:
-        each.rule = file.policy.rules[0].name
-    add_kinds(tuning, file, records, file.policy.models["small"])
+    add_kinds(tuning, file.policy, records, file.policy.models["small"])
     return world, Search(tuning, "big", world, lambda: world.requests)
 
 
@@ -51,7 +49,7 @@ def test_it_finds_the_lowest_effort_that_holds(tmp_path):
     world, search = begun(tmp_path, [THINKER])
     assert run(world, search)
     kept = rules_of(world)["tuned-default-plan"].levers
-    assert (kept.max_effort, kept.route, kept.trial.promote, world.wrong) == ("low", None, True, 0)
+    assert (kept.max_effort, kept.route, kept.trial.share, world.wrong) == ("low", None, 0.1, 0)
 
 
 def test_losses_that_are_each_small_do_not_add_up():
@@ -130,12 +128,70 @@ def test_it_notices_an_operators_edit(tmp_path, old, new, why, effort):
 def test_a_kind_with_nothing_kept_does_not_fall_under_anothers_rule(tmp_path):
     quick = replace(THINKER, label="quick", share=0.5, losses=HARMFUL)
     world, search = begun(tmp_path, [replace(THINKER, share=0.5), quick])
-    next(kind for kind in search.tuning.kinds if "plan" in kind.title).match = {}
-    search.tuning.kinds.sort(key=lambda kind: not kind.match)
+    next(kind for kind in search.tuning.kinds if "plan" in kind.title).match = {"model": "big"}
+    search.tuning.kinds.sort(key=lambda kind: "label" not in kind.match)
     search.tuning.kinds[0].waiting = []
     search.step(world.file())
     first, second, _ = world.file().policy.rules
     assert (first.match.label, first.levers.trial, second.match.label) == (("quick",), None, ())
+
+
+def test_a_guard_that_is_added_later_holds_for_the_tuned_rule_too(tmp_path):
+    world, search = begun(tmp_path, [THINKER], RULED)
+    assert run(world, search)
+    guarded = "timeout: 9s, moderation: {backend: main}, brevity: true, trial: {share: 5%}"
+    world.path.write_text(world.path.read_text().replace("timeout: 9s", guarded))
+    tuned = rules_of(world)["tuned-default-plan"].levers
+    assert (tuned.moderation.backend, tuned.brevity) == ("main", None)  # which is on trial below
+    assert world.file().policy.warnings == ()
+
+
+def test_the_trial_in_defaults_promotes_nothing_unproved(tmp_path):
+    policy = POLICY + "defaults: {trial: {promote: true, compare: {share: 0%}}}\n"
+    world, search = begun(tmp_path, [THINKER], policy)
+    assert run(world, search)
+    world.by_trial.clear()  # the store is lost
+    world.serve(world.file(), 1)
+    (anew,) = world.runs()
+    assert (anew.share, anew.terms.promote, anew.terms.compare_share) == (0.1, False, 0.1)
+
+
+@pytest.mark.parametrize("rule", ["max_tokens: false", "max_tokens: 50000"])
+def test_a_cap_on_trial_leaves_the_controls_as_it_was(tmp_path, rule):
+    policy = POLICY + f"defaults: {{max_tokens: 200}}\nrules: [{{{rule}}}]\n"
+    world, search = begun(tmp_path, [replace(THINKER, output=600, runaway=0.01)], policy)
+    before, kind = world.file().policy.rules[0].levers, search.tuning.kinds[0]
+    kind.waiting = [each for each in kind.waiting if each.lever == "cap"]
+    search.step(world.file())
+    tuned = world.file().policy.rules[0]
+    assert tuned.levers.max_tokens < 5000
+    caps = [(each.max_tokens, each.structured_cap) for each in (tuned.control, before)]
+    assert caps[0] == caps[1]
+
+
+def test_records_of_a_rule_that_is_gone_count_for_the_one_that_they_would_meet(tmp_path):
+    world, search = begun(tmp_path, [THINKER], RULED)  # its records name the rule `default`
+    search.step(world.file())
+    assert world.file().policy.rules[0].levers.trial.max_loss == MAX_LOSS
+
+
+def test_a_rule_that_is_added_meanwhile_keeps_its_name(tmp_path):
+    world, search = begun(tmp_path, [THINKER], RULED)
+    search.step(world.file())
+    world.path.write_text(world.path.read_text() + "  - {match: {model: small}}\n")
+    assert run(world, search)
+    assert list(rules_of(world)) == ["tuned-default-plan", "ours", "rule-3", "default"]
+
+
+def test_it_goes_on_after_a_long_pause_with_a_smaller_budget(tmp_path):
+    world, search = begun(tmp_path, [THINKER])
+    search.step(world.file())
+    search.pause(world.file())
+    search.tuning.budget = 10_000
+    later = Search(search.tuning, "big", world, lambda: 10**6)
+    assert (later.step(world.file()), later.step(world.file())) == (False, False)
+    tuned = world.file().policy.rules[0].levers
+    assert (tuned.max_effort, tuned.trial.compare.total_tokens) == ("none", 7000)
 
 
 # Kinds of request

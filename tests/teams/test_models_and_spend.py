@@ -173,3 +173,12 @@ def test_a_limit_starts_again_with_the_calendar(tmp_path, per, first, following)
         await rows.aclose()
 
     asyncio.run(play())
+
+
+def test_a_response_in_the_background_counts_before_it_is_written(serve, backend):
+    gateway = serve(extra=limit(5), kind="openai", **PRICED)
+    queued = {"id": "resp_1", "object": "response", "status": "queued", "output": [], "usage": None}
+    backend.will_answer(queued)
+    assert gateway.post("/v1/responses", background=True, max_output_tokens=20).status_code == 200
+    eventually(lambda: code(gateway.post("/v1/responses", background=True))[0] == 429, timeout=1)
+    assert len(backend.received) <= 2

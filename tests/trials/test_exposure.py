@@ -50,7 +50,7 @@ BAD_JUDGES = {
     "babbling": (lambda _: {"better": "Both are nice"}, "gives no opinion"),
     "always same": (lambda _: {"better": "same"}, "planted pairs"),
     "always a": (lambda _: {"better": "a"}, "planted pairs"),
-    "out of tokens": (honest, "tokens for this hour"),
+    "out of tokens": (honest, "used up its tokens"),
 }
 
 

@@ -51,9 +51,10 @@ class Traffic(NamedTuple):
 
     sample: RecordSample
     levers: Levers
-    model: Model  # the commonest
+    model: Model
     small: Model | None
     may_learn: bool
+    may_cap: bool
 
 
 def candidates_for(traffic: Traffic, goal: Goal, max_loss: float) -> list[Candidate]:
@@ -117,7 +118,9 @@ def _fewer_words(traffic: Traffic) -> Iterator[_Setting]:
 def _caps(traffic: Traffic, max_loss: float) -> Iterator[_Setting]:
     """A trial counts cut-off answers as a loss, whatever its judge says. So only few may be cut."""
     lengths = sorted(visible_tokens(r) for r in traffic.sample.records if not r.structured)
-    places = (int(len(lengths) * (1 - max_loss * part)) for part in (0.6, 0.25) if lengths)
+    if not (lengths and traffic.may_cap):
+        return
+    places = (int(len(lengths) * (1 - max_loss * part)) for part in (0.6, 0.25))
     has = traffic.levers
     for cap in dict.fromkeys(math.ceil((lengths[place] + 1) / 10) * 10 for place in places):
 

@@ -1,4 +1,4 @@
-"""Splitting a rule's recorded requests into kinds: by label, by template, and by step."""
+"""Splitting the requests of one rule and model into kinds: by label, template and step."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator

@@ -1,6 +1,7 @@
 """From a team's records to the kinds of request that a search begins with."""
 
 import contextlib
+import random
 import re
 from collections import defaultdict
 from statistics import fmean
@@ -10,12 +11,10 @@ from gateway.lab.tune.candidates import Traffic, candidates_for
 from gateway.lab.tune.kinds import Part, parts_of
 from gateway.lab.tune.rules import source_digest
 from gateway.policy.compiled import Model, Policy, Rule
-from gateway.policy.editor import EditError
-from gateway.policy.file import PolicyFile
+from gateway.policy.levers import EQUAL
 from gateway.records.cost import costs_more_at
 from gateway.records.record import Record
-from gateway.reports.causes.cause import commonest
-from gateway.reports.changes import rule_of
+from gateway.reports.predictor import RecordedFacts
 from gateway.reports.sample import RecordSample
 from gateway.reports.schema import TunedChange
 from gateway.reports.tuning import Kind, Tuning
@@ -24,37 +23,35 @@ _LEAST_TEAM_GAIN = 0.01  # a smaller one is not worth its part of the loss and t
 _WORDS = {"question": "after a question", "tool_result": "after a tool"}
 
 
-def add_kinds(tuning: Tuning, file: PolicyFile, records: list[Record], small: Model | None) -> None:
+def add_kinds(tuning: Tuning, policy: Policy, records: list[Record], small: Model | None) -> None:
     """`records` are a uniform sample of the team's timed requests."""
-    by_rule, rules = defaultdict[Rule, list[Record]](list), dict[str | None, Rule]()
-    for name in {record.rule for record in records}:
-        with contextlib.suppress(EditError):  # it is gone, or only observes
-            rules[name] = rule_of(file, tuning.team, name)
-    for record in records:
-        if rule := rules.get(record.rule):
-            by_rule[rule].append(record)
+    groups = _by_rule_and_model(policy, tuning.team, records)
+    count = sum(map(len, groups.values()))
     usual_ms = fmean(RecordSample(records).times(tuning.goal))
-    taken = {rule.name for rule in file.policy.rules}
-    for rule, own in by_rule.items():
-        if rule.levers.trial:
-            why = "left alone, since it has a trial of its own"
-            tuning.others.append(TunedChange(f"rule {rule.name}", "none", "on trial", why))
+    taken = {rule.name for rule in policy.rules}
+    for (place, name), own in groups.items():
+        rule, model = policy.rules[place], policy.model(name)
+        where = [f"rule {rule.name}"] * (len({place for place, _ in groups}) > 1)
+        where += [f"model {name}"] * (len({name for _, name in groups}) > 1)
+        if rule.levers.trial or rule.only_observes:
+            why = f"rule {rule.name} {'has a trial' if rule.levers.trial else 'only observes'}"
+            tuning.others.append(TunedChange(", ".join(where) or "all", "none", "advised", why))
             continue
-        parts = parts_of(Part({}, len(own) / len(records), own))
+        parts = parts_of(Part({}, len(own) / count, own))
         for part in parts:
-            words = [f"rule {rule.name}"] * (len(by_rule) > 1)
-            words += [_WORDS[v] if key == "step" else f"{key} {v}" for key, v in part.match.items()]
+            words = [_WORDS[v] if key == "step" else f"{key} {v}" for key, v in part.match.items()]
             words += ["the rest"] * (not part.match and len(parts) > 1)
-            title, sample = ", ".join(words) or "all", RecordSample(part.records)
-            traffic = _traffic(tuning, title, sample, rule, file.policy, small)
+            title, sample = ", ".join(where + words) or "all", RecordSample(part.records)
+            traffic = _traffic(tuning, title, sample, rule, model, small, policy)
             time_share = part.share * fmean(sample.times(tuning.goal)) / usual_ms
-            found = candidates_for(traffic, tuning.goal, tuning.max_loss) if traffic else []
+            found = candidates_for(traffic, tuning.goal, tuning.max_loss)
             kind = Kind(
                 title=title,
                 rule=_rule_name(tuning, part, taken),
                 source=rule.name,
-                source_digest=source_digest(rule),
-                match=part.match,
+                source_digest=source_digest(rule, tuning.team),
+                match={"model": name} | part.match,  # a proof holds for one model
+                judge=name if name in policy.models else EQUAL,
                 share=part.share,
                 time_share=time_share,
                 waiting=[each for each in found if each.gain * time_share >= _LEAST_TEAM_GAIN],
@@ -62,30 +59,44 @@ def add_kinds(tuning: Tuning, file: PolicyFile, records: list[Record], small: Mo
             tuning.kinds.append(kind)
 
 
+def _by_rule_and_model(
+    policy: Policy, team: str, records: list[Record]
+) -> dict[tuple[int, str], list[Record]]:
+    """By the place of the rule that each would meet today, which may not be the recorded one."""
+    groups, chance = defaultdict(list), random.Random(0)
+    for record in records:
+        with contextlib.suppress(GatewayError):  # the model is gone
+            if (model := policy.model(record.asked_model or "")).name:
+                facts = RecordedFacts(record, defaultdict(list), chance)
+                groups[policy.rule_for(team, model, facts).place, model.name].append(record)
+    return groups
+
+
 def _traffic(
     tuning: Tuning,
     title: str,
     sample: RecordSample,
     rule: Rule,
-    policy: Policy,
+    model: Model,
     small: Model | None,
-) -> Traffic | None:
-    try:
-        model = policy.model(commonest(record.asked_model for record in sample.records) or "")
-    except GatewayError:
-        return None
-    if small and not tuning.small and costs_more_at(small.price, sample.records):
-        why = f"it costs more; `--small {small.name}` tries it"
-        tuning.others.append(TunedChange(title, f"route to {small.name}", "advised", why))
-        small = None
-    return Traffic(sample, rule.levers, model, small, may_learn=bool(tuning.small))
+    policy: Policy,
+) -> Traffic:
+    if small and not tuning.small and small is not model:
+        # Unasked, no text goes to another backend, and no more money is spent.
+        is_dearer = costs_more_at(small.price, sample.records)
+        if is_dearer or small.backend is not model.backend:
+            why = f"it {'costs more' if is_dearer else 'is on another backend'}"
+            why += f"; `--small {small.name}` tries it"
+            tuning.others.append(TunedChange(title, f"route to {small.name}", "advised", why))
+            small = None
+    may_cap = not policy.passes(tuning.team, "batches")  # which a rule with a cap would forbid
+    return Traffic(sample, rule.levers, model, small, bool(tuning.small), may_cap)
 
 
 def _rule_name(tuning: Tuning, part: Part, taken: set[str]) -> str:
     """A trial is known by its rule's name, so a later search must not reuse an earlier one's."""
     words = ["tuned" + str(tuning.round) * (tuning.round > 1), tuning.team, *part.match.values()]
-    name = re.sub(r"[^\w.]+", "-", "-".join(word[:40] for word in words)).rstrip("-")
-    while name in taken:
-        name += "-b"
-    taken.add(name)
+    plain = re.sub(r"[^\w.]+", "-", "-".join(word[:40] for word in words)).rstrip("-")
+    names = (plain + f"-{number}" * (number > 1) for number in range(1, len(taken) + 2))
+    taken.add(name := next(name for name in names if name not in taken))
     return name

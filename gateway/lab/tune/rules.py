@@ -14,24 +14,25 @@ from gateway.policy.catalog import ANSWER_CHANGING
 from gateway.policy.compiled import Rule
 from gateway.policy.editor import PolicyText
 from gateway.policy.file import PolicyFile
-from gateway.policy.guards import CAP_KEYS, sections_of
+from gateway.policy.guards import sections_of
+from gateway.policy.match import matches_any
 from gateway.policy.team_rule import NarrowRule, with_narrow_rules
 from gateway.policy.undo import Hunk, hunks_of, without_rules
-from gateway.reports.changes import control_values
 from gateway.reports.tuning import Attempt, Kind, Tuning
 from gateway.trials.design import digest
 
 ABSENT = ""  # the digest of a rule that is not in the file
 
-# With `promote`, a kept trial reaches 95% while it has passed, and begins at 10% if it restarts.
-_SHARES = {"pairs": "0%", "users": "10%", "timing": "50%", "kept": "10%"}
+# The gateway gives these only while the trial has passed, so they are safe if the search is killed.
+_PASSED_SHARES = {"timing": "50%", "kept": "95%"}
 _DEFINING_KEYS = {*sections_of(ANSWER_CHANGING.values()), "mode", "trial"}
 
 
-def source_digest(rule: Rule) -> str:
+def source_digest(rule: Rule, team: str) -> str:
     """It changes with the requests that a rule is for, and with the answers that they get."""
     levers = rule.levers.model_dump(mode="json", include=_DEFINING_KEYS, exclude_defaults=True)
-    return digest([rule.match.model_dump(exclude={"team"}, exclude_defaults=True), levers])
+    match = rule.match.model_dump(exclude={"team"}, exclude_defaults=True)
+    return digest([matches_any(team, rule.match.team), match, levers])
 
 
 def digests_in(file: PolicyFile, text: PolicyText) -> dict[str, str]:
@@ -43,7 +44,7 @@ def untuned(file: PolicyFile, tuning: Tuning) -> PolicyText:
     return without_rules(file, tuning.written, msgspec.convert(tuning.edits, list[list[Hunk]]))
 
 
-def tuned(file: PolicyFile, tuning: Tuning, judge: str) -> PolicyText:
+def tuned(file: PolicyFile, tuning: Tuning, judge: str | None) -> PolicyText:
     """While it is paused, each kind gets the best that it has proved. Raises EditError."""
     text = untuned(file, tuning)
     policy = file.compile(text)
@@ -56,7 +57,7 @@ def tuned(file: PolicyFile, tuning: Tuning, judge: str) -> PolicyText:
         source = rules[kind.source]
         # A kind with no levers still needs its rule, if a later kind's would take its requests.
         if attempt or any(r.source is source and may_overlap(kind.match, r.match) for r in added):
-            levers = _levers(attempt, source, judge, tuning.budget) if attempt else {}
+            levers = _levers(attempt, source, judge or kind.judge, tuning.budget) if attempt else {}
             above = _edited_below(kind, tuning.kinds[at + 1 :], rules)
             added.insert(0, NarrowRule(kind.rule, source, kind.match, levers, above))
     return with_narrow_rules(text, policy, tuning.team, added)
@@ -83,25 +84,26 @@ def _edited_below(kind: Kind, later: list[Kind], rules: dict[str, Rule]) -> tupl
 
 
 def _levers(attempt: Attempt, source: Rule, judge: str, budget: int) -> dict[str, Any]:
-    compare: dict[str, Any] = {"judge": judge}
-    if attempt.phase in ("pairs", "users"):
-        compare["share"] = "100%"
+    """Each key of the trial is written, since `defaults` may have a trial of its own."""
+    is_proved = attempt.phase in _PASSED_SHARES
+    compare: dict[str, Any] = {"share": "10%" if is_proved else "100%", "judge": judge}
     if attempt.is_open:
         total = max(1, attempt.allowance - attempt.earlier_tokens)
         compare |= {"tokens_per_hour": budget, "total_tokens": total}
     trial: dict[str, Any] = {
         "levers": attempt.levers,
-        "share": _SHARES[attempt.phase],
+        "share": "0%" if attempt.phase == "pairs" else "10%",
+        "passed_share": _PASSED_SHARES.get(attempt.phase, False),
+        "promote": False,
         "max_loss": f"{attempt.margin * 100:g}%",
         "compare": compare,
     }
-    if attempt.phase == "kept":
-        trial["promote"] = True
-    control: dict[str, Any] = {}
-    for keys in (CAP_KEYS, ("max_effort",)):  # the rule may have had these already
-        tried = {key: attempt.keys[key] for key in keys if key in attempt.keys}
-        control |= control_values(tried, source.levers)
-    levers = attempt.keys | {"trial": trial | ({"control": control} if control else {})}
+    has = source.levers
+    if "max_effort" in attempt.keys and has.max_effort:
+        trial["control"] = {"max_effort": has.max_effort}
+    levers = attempt.keys | {"trial": trial}
+    if "route" in attempt.keys and has.budget and has.faster_model:
+        levers["budget"] = {"model": has.faster_model}  # or it would borrow the unproved one
     if attempt.candidate.learns and attempt.phase in ("pairs", "users"):
         levers["capture"] = {"pairs": "all"} | ({} if source.levers.capture else {"share": "0%"})
     return levers

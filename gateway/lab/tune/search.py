@@ -15,7 +15,7 @@ from gateway.policy.compiled import Policy
 from gateway.policy.editor import EditError
 from gateway.policy.file import PolicyFile
 from gateway.policy.problems import PolicyError
-from gateway.reports.tuning import Attempt, Kind, Phase, Tuning
+from gateway.reports.tuning import EDITED, Attempt, Kind, Phase, Tuning
 from gateway.trials import statistics
 from gateway.trials.design import TrialDesigns
 from gateway.trials.evidence import commonest_blocker, failed_judge, silent_judge
@@ -51,10 +51,11 @@ class Search:
     def __init__(
         self,
         tuning: Tuning,
-        judge: str,
+        judge: str | None,
         around: Surroundings,
         clock: Callable[[], float] = time.time,
     ) -> None:
+        """With no `judge`, each kind's own model judges it."""
         self.tuning = tuning
         self._judge = judge
         self._around = around
@@ -62,6 +63,12 @@ class Search:
         self._saved = b""
         self._written_for: object = None
         self._judge_failures: dict[str, float] = {}  # by run
+        # The search may have been paused for long, and may have a smaller budget now.
+        tried = [(kind, kind.open) for kind in tuning.kinds if kind.open]
+        for _, attempt in tried:
+            attempt.moved_at, attempt.allowance = clock(), 0
+        for kind, attempt in tried:
+            attempt.allowance = shares.allowed_tokens(tuning, kind, attempt)
 
     def step(self, file: PolicyFile) -> bool:
         """Return whether the search has ended. Raises EditError if the file cannot be written."""
@@ -118,13 +125,13 @@ class Search:
 
     def _notice_edits(self, file: PolicyFile) -> None:
         tuning, digests = self.tuning, rules.digests_in(file, file.text)
-        sources = {rule.name: rules.source_digest(rule) for rule in file.policy.rules}
+        sources = {rule.name: rules.source_digest(rule, tuning.team) for rule in file.policy.rules}
         for kind in (kind for kind in tuning.kinds if not kind.is_operators):
             found = digests.get(kind.rule, rules.ABSENT)
             if found not in tuning.written.get(kind.rule, [rules.ABSENT]):
                 kind.is_operators = found != rules.ABSENT
                 tuning.written.pop(kind.rule, None)
-                why = f"you have {'edited' if kind.is_operators else 'removed'} rule {kind.rule}"
+                why = f"{EDITED if kind.is_operators else 'you have removed'} rule {kind.rule}"
             elif sources.get(kind.source) != kind.source_digest:
                 why = f"you have changed the levers or the match of rule {kind.source}"
             else:
@@ -170,7 +177,7 @@ class Search:
         for attempt in [kind.open] if kind.open else kept:
             attempt.phase, attempt.why, attempt.untimed = "dropped", why, {}
             attempt.moved_at = self._clock()
-            self._say(kind, attempt, f"removed: {why}")
+            self._say(kind, attempt, f"{'left' if kind.is_operators else 'removed'}: {why}")
 
     def _end_own_stops(self, stops: StopRegistry) -> bool:
         """A stop would hold the levers off for other kinds. Return whether none is left."""
@@ -223,6 +230,7 @@ class Search:
     def _take_figures(self, attempt: Attempt, run: TrialRun) -> None:
         if attempt.run not in (None, run.id):  # an edit or a restart has set its evidence aside
             self.tuning.trials_begun += 1
+            attempt.loss = attempt.loss_at_most = None
             attempt.risk = verdicts.risk_of(self.tuning.trials_begun)
             attempt.phase, attempt.earlier_tokens, attempt.trained_at = "pairs", attempt.tokens, 0
         scores = run.evidence.scores
@@ -230,7 +238,10 @@ class Search:
         attempt.tokens = attempt.earlier_tokens + run.tokens
         if scores.gain is not None:
             least = statistics.lower_bound(run.evidence.at_worst, attempt.risk)
-            attempt.loss, attempt.loss_at_most = round(0 - scores.gain, 4), round(0 - least, 4)
+            # The bounds hold at all looks together, so the tightest so far stands.
+            earlier = 1 if attempt.loss_at_most is None else attempt.loss_at_most
+            attempt.loss = round(0 - scores.gain, 4)
+            attempt.loss_at_most = max(attempt.loss, min(earlier, round(0 - least, 4)))
         progress = attempt.pairs + run.on.requests * (attempt.phase == "timing")
         if progress != attempt.progress:
             attempt.progress, attempt.moved_at = progress, self._clock()

@@ -22,7 +22,7 @@ def allowed_loss(tuning: Tuning, asking: Kind) -> float:
     def weight(kind: Kind) -> float:
         return min(max(math.sqrt(kind.time_share / kind.share), 0.6), 1.6)
 
-    kinds = [kind for kind in tuning.kinds if kind is asking or kind.best or not kind.is_done]
+    kinds = [k for k in tuning.kinds if k is asking or k.best or k.is_operators or not k.is_done]
     weighted = sum(kind.share * weight(kind) for kind in kinds)
     at_most = min(weighted + _UNSURE_SHARE, max(map(weight, kinds)))
     return tuning.max_loss * min(_MOST_FOR_ONE_KIND, weight(asking) / at_most)

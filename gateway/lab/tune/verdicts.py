@@ -6,7 +6,13 @@ from typing import NamedTuple
 from gateway.records.sketch import Sketch, mean_and_error
 from gateway.reports.tuning import Attempt, Goal
 from gateway.trials import statistics
-from gateway.trials.evidence import NO_LEVER_ACTED, NOT_REPEATABLE, OTHER_ARM_FAILED, OUT_OF_TOKENS
+from gateway.trials.evidence import (
+    NO_LEVER_ACTED,
+    NOT_REPEATABLE,
+    OTHER_ARM_FAILED,
+    OUT_OF_TOKENS,
+    REPEAT,
+)
 from gateway.trials.state import TrialRun
 
 RISK = 0.05  # that any candidate of a search passes wrongly
@@ -76,6 +82,8 @@ def why_no_pairs(run: TrialRun) -> str | None:
     pairs = run.evidence.scores.pairs
     if run.skipped.get(OUT_OF_TOKENS, 0) >= _FEWEST_PAIRS:
         return "its tokens ran out before a verdict"
+    if run.skipped.get(REPEAT, 0) > 500 + 100 * pairs:
+        return "the same few requests repeat, which proves nothing"
     causes = (
         why for cause, why in _NO_PAIRS.items() if run.skipped.get(cause, 0) > 200 + 30 * pairs
     )

@@ -24,7 +24,9 @@ def present_card(now: Now, trials: list[TrialSummary], zone: str) -> Markup:
     def waiting_trial(trial: TrialSummary) -> Markup:
         name = link(printable(f"{trial.team}: {about_trials.title(trial)}"), "trial", trial.id)
         state, at = about_trials.state(trial), about_trials.since(trial)
-        return _row(state, name, since(at) if at else "", prose(about_trials.next_step(trial)))
+        said = f"{trial.blocked_by.cause} " if trial.blocked_by else ""
+        said += about_trials.next_step(trial)
+        return _row(state, name, since(at) if at else "", prose(said))
 
     replicas = sorted(now.replicas, key=lambda shown: _GRAVEST_FIRST.index(shown.state))
     fallbacks = [
@@ -65,7 +67,9 @@ def _spending(spent: Spent, zone: str) -> Markup:
 
 def _row(state: str, name: Child, since: str, text: Child = None) -> Markup:
     shown = printable(name) if type(name) is str else name
-    words = tag("p", tag("strong", shown), " ", tag("span.note", since), " ", text)
+    words = tag(
+        "p", tag("strong", shown), " ", tag("span.note", since), " ", tag("span.said", text)
+    )
     return tag("li", state_badge(state), words)
 
 
