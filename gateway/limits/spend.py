@@ -24,7 +24,7 @@ from gateway.policy.schema import Limits, Spend
 from gateway.records.cost import cost_of_record
 from gateway.records.record import Record
 from gateway.store.base import StoreError
-from gateway.store.rows import RowStore
+from gateway.store.rows import RowStore, SpendRow
 
 log = logging.getLogger(__name__)
 
@@ -35,12 +35,6 @@ _DAYS_KEPT: Final = 31
 _SYNC_INTERVAL_S: Final = 0.1
 _IDLE_SYNC_EVERY: Final = 10  # intervals
 _NEAR_CALLS: Final = 5000  # more than all workers together finish between two syncs
-
-
-class _Row(msgspec.Struct):
-    team: str
-    dollars: dict[int, float]  # by the number of the day since 1970
-    version: int = 1
 
 
 def period_of(per: str, today: int) -> tuple[int, int]:
@@ -80,6 +74,10 @@ class _Account:
             self._total = sum(n for row in rows for day, n in row.items() if first <= day < end)
             self._total_of = per, today
         return round(self._total, 9)
+
+    def is_far_below(self, amount: float, per: str, today: int) -> bool:
+        total = self._total if self._total_of == (per, today) else self.spent(per, today)
+        return self.dearest_call is not None and amount - total > self.dearest_call * _NEAR_CALLS
 
 
 class SpendLimits:
@@ -148,11 +146,8 @@ class SpendLimits:
             await self._sync_soon()
 
     def _is_near(self, team: str, spend: Spend) -> bool:
-        account = self._accounts[team]
-        if not self._has_read or account.dearest_call is None:
-            return True
-        left = spend.amount - account.spent(spend.per, self._today())
-        return left <= account.dearest_call * _NEAR_CALLS
+        is_far = self._accounts[team].is_far_below(spend.amount, spend.per, self._today())
+        return not (is_far and self._has_read)
 
     async def _admit_after_sync(
         self, team: str, spend: Spend, name: str, limits: Limits, tokens: int
@@ -189,7 +184,7 @@ class SpendLimits:
         account, row_id, today = self._accounts[team], f"{self._worker} {team}", self._today()
         for day in [day for day in account.own if day < today - _DAYS_KEPT]:
             del account.own[day]
-        body = msgspec.json.encode(_Row(team, dict(account.own)))
+        body = msgspec.json.encode(SpendRow(team, dict(account.own)))
         while not (revision := await self._rows.replace(row_id, account.revision, body)):
             row = await self._rows.get(row_id)  # a write's answer was lost, or the row was
             account.revision = row.revision if row else 0
@@ -200,7 +195,7 @@ class SpendLimits:
             self._read_until = row.revision
             if not row.id.startswith(self._worker):
                 with contextlib.suppress(ValueError):
-                    theirs = msgspec.json.decode(row.body, type=_Row)
+                    theirs = msgspec.json.decode(row.body, type=SpendRow)
                     self._accounts[theirs.team].learn(row.id, theirs.dollars)
         self._has_read = True
 

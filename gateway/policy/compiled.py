@@ -346,20 +346,22 @@ class Policy:
 
     def allows(self, team: str | None, name: str) -> bool:
         spec = self.team_specs.get(team or "")
-        return spec is None or name in spec.models or matches_any(name, spec.models)
+        models = spec.models if spec else ("*",)
+        return "*" in models or name in models or matches_any(name, models)
 
     def refusal_of(self, team: str, model: Model) -> GatewayError | None:
         """Why the team may not use this model, if it may not."""
         if team not in self.restricted:
             return None
+        is_allowed = self.allows(team, model.name)
+        if is_allowed and (team not in self.limits_spend or model.is_priced):
+            return None
         which = f"the model {model.name[:256]!r}" if model.name else "a model that is not named"
-        if not self.allows(team, model.name):
-            message = f"Your team may not use {which}. GET /v1/models lists those that it may."
-            return GatewayError(403, "model_not_allowed", message, param="model")
-        if team in self.limits_spend and not model.is_priced:
+        if is_allowed:
             message = f"Your team has a limit on spending, and the policy has no price for {which}."
-            return GatewayError(403, "model_not_allowed", message, param="model")
-        return None
+        else:
+            message = f"Your team may not use {which}. GET /v1/models lists those that it may."
+        return GatewayError(403, "model_not_allowed", message, param="model")
 
     def passes(self, team: str, api: str | None) -> bool:
         return team in self.pass_through and api in self.pass_through[team].apis

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Final
 
 import msgspec
 
@@ -14,18 +14,23 @@ from gateway.records.record import Price, Record
 SPENT, EXTRA, PRICED, BY_LEVER = "spent", "spent_extra", "priced", "spent_by."
 
 # What the providers charge in general, for a price that the table does not give.
-_TIER_FACTORS = {"fast": 2.0, "priority": 2.0, "flex": 0.5, "batch": 0.5}
-_LONG_WRITE_FACTORS = {"1h": 2.0, "12h": 2.5}  # of the price of input
+_TIER_FACTORS: Final = {"fast": 2.0, "priority": 2.0, "flex": 0.5, "batch": 0.5}
+_LONG_WRITE_FACTORS: Final = {"1h": 2.0, "12h": 2.5}  # of the price of input
 
 
-class _Rates(NamedTuple):
+class _Rates:
     """A model's prices, in dollars per million tokens."""
 
-    input: float
-    cached: float
-    written: float
-    output: float
-    written_for_an_hour: float | None = None
+    def __init__(
+        self,
+        input: float,
+        cached: float,
+        written: float,
+        output: float,
+        written_for_an_hour: float | None = None,
+    ) -> None:
+        self.input, self.cached, self.written, self.output = input, cached, written, output
+        self.written_for_an_hour = written_for_an_hour
 
     def of(self, tokens: int, cached: int = 0, output: int = 0, written: int = 0) -> float:
         fresh = max(0, tokens - cached - written)
@@ -133,18 +138,18 @@ def _rates(
     price: Price | None, at: float, input_tokens: int, tier: str | None = None
 ) -> _Rates | None:
     if isinstance(price, tuple) and not tier:
-        return _Rates(*price)
+        return _Rates(float(price[0]), float(price[1]), float(price[2]), float(price[3]))
     listed: tuple[Any, ...] | None = None
     if tier and isinstance(price, str):
         listed = listed_prices(price, at, tier)
-    factor = 1 if listed else _TIER_FACTORS.get(tier or "", 1)
+    factor = 1.0 if listed else _TIER_FACTORS.get(tier or "", 1.0)
     if not listed:
         listed = listed_prices(price, at) if isinstance(price, str) else price
     if listed is None or listed[0] is None:
         return None
     fresh, cached, written, output, *long = (_at_length(rate, input_tokens) for rate in listed)
     given = [fresh if rate is None else rate for rate in (fresh, cached, written)]
-    return _Rates(*((rate or 0) * factor for rate in (*given, output, *long)))
+    return _Rates(*[(rate or 0.0) * factor for rate in (*given, output, *long)])
 
 
 def _at_length(rate: Any, input_tokens: int) -> float | None:

@@ -8,6 +8,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+import msgspec
+
 from gateway.store.base import Damage
 from gateway.store.sqlite.database import SqliteThread, open_database
 
@@ -28,6 +30,14 @@ class Row(NamedTuple):
     id: str
     revision: int  # the microsecond of its last write, raised if needed to exceed all earlier ones
     body: bytes
+
+
+class SpendRow(msgspec.Struct):
+    """The body of a row of spending: what one worker has spent for one team."""
+
+    team: str
+    dollars: dict[int, float]  # by the number of the day since 1970
+    version: int = 1
 
 
 class RowStore(Protocol):
