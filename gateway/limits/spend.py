@@ -8,6 +8,7 @@ request waits for nothing. Near it, a request first waits to hear what the other
 import asyncio
 import contextlib
 import logging
+import math
 import secrets
 import time
 from collections import defaultdict
@@ -71,7 +72,9 @@ class _Account:
         if self._total_of != (per, today):
             first, end = period_of(per, today)
             rows = (self.own, *self.others.values())
-            self._total = sum(n for row in rows for day, n in row.items() if first <= day < end)
+            self._total = math.fsum(
+                n for row in rows for day, n in row.items() if first <= day < end
+            )
             self._total_of = per, today
         return round(self._total, 9)
 

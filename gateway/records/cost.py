@@ -1,5 +1,6 @@
 """What calls cost, and what each lever saved or added, in US dollars."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, Final
@@ -77,7 +78,7 @@ def _spent(record: Record, rates: _Rates) -> tuple[float, float]:
 def costs_more_at(price: Price | None, records: list[Record]) -> bool:
     """Whether these calls would cost more at this price. With no price, a model costs nothing."""
     repriced = (msgspec.structs.replace(record, price=price) for record in records)
-    return sum(map(cost_of_record, repriced)) > sum(map(cost_of_record, records))
+    return math.fsum(map(cost_of_record, repriced)) > math.fsum(map(cost_of_record, records))
 
 
 def fast_tier_factor(record: Record) -> float | None:
