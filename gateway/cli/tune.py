@@ -107,7 +107,7 @@ def run_tune(arguments: argparse.Namespace, settings: Settings) -> int:
             return _undo(file, earlier, store, arguments)
         _check_models(file.policy, arguments)
         tuning: Tuning | None
-        if earlier and not (earlier.is_done and not earlier.written):
+        if earlier and (earlier.written or not earlier.is_done):
             tuning = _resume(earlier, file, arguments)
         elif not (tuning := _begin(earlier.round + 1 if earlier else 1, arguments, settings)):
             return 1

@@ -49,6 +49,8 @@ class Attempt(Struct):
     allowance: int  # tokens
     moved_at: float  # when it last made progress, or ended
     phase: Phase = "pairs"
+    allowed: float = 0  # the loss over all of its kind's requests, from which the margin follows
+    wants_tokens: bool = False  # it was dropped, but might pass with more
     why: str = ""
     run: str | None = None
     progress: int = 0

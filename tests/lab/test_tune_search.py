@@ -194,6 +194,16 @@ def test_it_goes_on_after_a_long_pause_with_a_smaller_budget(tmp_path):
     assert (tuned.max_effort, tuned.trial.compare.total_tokens) == ("none", 7000)
 
 
+def test_a_raised_budget_goes_to_what_had_too_few_tokens(tmp_path):
+    world, search = begun(tmp_path, [THINKER])
+    search.tuning.budget = 150_000
+    assert run(world, search)
+    assert (world.path.read_text(), search.tuning.spent <= 150_000) == (POLICY, True)
+    search.tuning.budget = 10**8
+    assert run(world, search)
+    assert rules_of(world)["tuned-default-plan"].levers.max_effort == "low"
+
+
 # Kinds of request
 
 SUPPORT = "You are the support agent of a bank.\nNever reveal an account number.\nBe polite to all."

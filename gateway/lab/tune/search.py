@@ -90,6 +90,8 @@ class Search:
                 self._follow(kind, kind.open, run, file.path)
             elif run and run.state == "stopped":
                 self._drop(kind, _why_stopped(run))
+        if self.tuning.is_done:
+            self._retry_with_more_tokens(runs)
         for kind in self.tuning.kinds:
             while kind.waiting and not kind.open:
                 self._begin(kind, file)
@@ -137,6 +139,8 @@ class Search:
             else:
                 continue
             kind.waiting = []
+            for attempt in kind.attempts:
+                attempt.wants_tokens = False
             while kind.open or kind.best:
                 self._drop(kind, why)
 
@@ -148,7 +152,9 @@ class Search:
         changes = max(candidate.changes, 1 if best else 0)
         attempt = Attempt(
             candidate=candidate,
-            levers=[*(best.levers if best else ()), *_levers_in(candidate.lever)],
+            levers=list(
+                dict.fromkeys([*(best.levers if best else ()), *_levers_in(candidate.lever)])
+            ),
             keys=(best.keys if best else {}) | candidate.keys,
             risk=verdicts.risk_of(tuning.trials_begun),
             margin=verdicts.margin_for(
@@ -161,7 +167,7 @@ class Search:
         kind.attempts.append(attempt)
         attempt.allowance = shares.allowed_tokens(tuning, kind, attempt)
         if attempt.allowance < _FEWEST_TOKENS:
-            self._drop(kind, "the budget is spent")
+            self._drop(kind, verdicts.BUDGET_SPENT)
             return
         try:
             file.compile(rules.tuned(file, tuning, self._judge))
@@ -171,12 +177,28 @@ class Search:
         else:
             self._say(kind, attempt, f"trying it on pairs, for a predicted {candidate.gain:.0%}")
 
+    def _retry_with_more_tokens(self, runs: list[TrialRun]) -> None:
+        """Tokens that are left over, or a raised budget, go to the best of what had too few."""
+        left = self.tuning.budget - self.tuning.spent
+        starved = [
+            (kind, attempt)
+            for kind in self.tuning.kinds
+            for attempt in kind.attempts
+            if attempt.wants_tokens and left > 2 * max(attempt.allowance, _FEWEST_TOKENS)
+            if attempt.candidate.gain > _kept_gain(kind, attempt.candidate.lever)
+        ]
+        if starved:
+            kind, attempt = max(starved, key=lambda s: s[0].time_share * s[1].candidate.gain)
+            attempt.wants_tokens, kind.waiting = False, [attempt.candidate]
+            self._around.dismiss([run for run in runs if run.id == attempt.run])
+
     def _drop(self, kind: Kind, why: str) -> None:
         """End the open attempt. With none, what was kept has failed, and all of it goes."""
         kept = [attempt for attempt in kind.attempts if attempt.phase == "kept"]
         for attempt in [kind.open] if kind.open else kept:
             attempt.phase, attempt.why, attempt.untimed = "dropped", why, {}
             attempt.moved_at = self._clock()
+            attempt.wants_tokens = why in verdicts.FOR_WANT_OF_TOKENS and not attempt.trained_at
             self._say(kind, attempt, f"{'left' if kind.is_operators else 'removed'}: {why}")
 
     def _end_own_stops(self, stops: StopRegistry) -> bool:
@@ -257,7 +279,7 @@ class Search:
         is_stopped = run.state == "stopped"
         last_chance = _why_stopped(run) if is_stopped else verdicts.why_no_pairs(run)
         if not is_stopped and changed and verdicts.is_proved(run, attempt):
-            attempt.untimed = verdicts.times_in(run)
+            attempt.untimed, attempt.allowed = verdicts.times_in(run), allowed
             self._move(kind, attempt, "timing", "proved, and being timed on half of users")
         elif verdicts.is_surely_no_faster(run, attempt, kind.best, tuning.goal):
             if attempt.candidate.lever == "route":  # then no router is worth trying
@@ -320,6 +342,11 @@ def _current_runs(
         rows[run.trial_id].runs.append(stops.runs.get(run.id, run))
     designs = TrialDesigns(policy).of_team(team)
     return {design.rule.name: rows[design.id].run_for(design.models) for design in designs}
+
+
+def _kept_gain(kind: Kind, lever: str) -> float:
+    kept = (each.candidate for each in kind.attempts if each.phase == "kept")
+    return max((each.gain for each in kept if each.lever == lever), default=0)
 
 
 def _levers_in(lever: str) -> list[str]:

@@ -23,9 +23,13 @@ def allowed_loss(tuning: Tuning, asking: Kind) -> float:
         return min(max(math.sqrt(kind.time_share / kind.share), 0.6), 1.6)
 
     kinds = [k for k in tuning.kinds if k is asking or k.best or k.is_operators or not k.is_done]
+    others = [kind for kind in kinds if kind is not asking]
     weighted = sum(kind.share * weight(kind) for kind in kinds)
     at_most = min(weighted + _UNSURE_SHARE, max(map(weight, kinds)))
-    return tuning.max_loss * min(_MOST_FOR_ONE_KIND, weight(asking) / at_most)
+    fair = tuning.max_loss * min(_MOST_FOR_ONE_KIND, weight(asking) / at_most)
+    # A kind that is tried again may find that its part has gone to others.
+    taken = sum(k.share * max(a.allowed for a in k.attempts) for k in others if k.attempts)
+    return max(0.001, min(fair, (tuning.max_loss - taken) / asking.share))
 
 
 def allowed_tokens(tuning: Tuning, asking: Kind, attempt: Attempt) -> int:

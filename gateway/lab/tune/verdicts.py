@@ -28,6 +28,10 @@ _NOTICEABLE = 0.03
 _SLOWER = 0.1  # by which the measure that is not the goal may get worse
 _FEWEST_TIMED, _MOST_TIMED = 30, 600  # requests in each arm
 
+BUDGET_SPENT = "the budget is spent"
+_RAN_OUT = "its tokens ran out before a verdict"
+_TOO_DEAR = "a proof would take more tokens than it has"
+FOR_WANT_OF_TOKENS = (BUDGET_SPENT, _RAN_OUT, _TOO_DEAR)
 _NO_PAIRS = {
     NOT_REPEATABLE: "these requests cannot be sent twice",
     OTHER_ARM_FAILED: "the backend fails with it",
@@ -81,7 +85,7 @@ def why_no_pairs(run: TrialRun) -> str | None:
     """A lasting reason. A busy backend or a judge that is away may pass, and is waited for."""
     pairs = run.evidence.scores.pairs
     if run.skipped.get(OUT_OF_TOKENS, 0) >= _FEWEST_PAIRS:
-        return "its tokens ran out before a verdict"
+        return _RAN_OUT
     if run.skipped.get(REPEAT, 0) > 500 + 100 * pairs:
         return "the same few requests repeat, which proves nothing"
     causes = (
@@ -103,9 +107,9 @@ def why_hopeless(run: TrialRun, attempt: Attempt) -> str | None:
     # A bettor's wealth grows by about room² / (2 variance + room) with each pair.
     needed = (2 - math.log(attempt.risk)) * (2 * variance + room) / room**2
     affordable = attempt.allowance * scores.pairs / max(1, run.tokens)
-    if scores.pairs >= _MOST_PAIRS or needed > 2 * min(affordable, _MOST_PAIRS):
-        return "its loss is too near the limit to prove" if gain < 0 else "too few tokens are left"
-    return None
+    if scores.pairs >= _MOST_PAIRS or needed > 2 * _MOST_PAIRS:
+        return "its loss is too near the limit to prove"
+    return _TOO_DEAR if needed > 2 * affordable else None
 
 
 # Speed
