@@ -197,8 +197,7 @@ def _wait_for_traffic(settings: Settings, team: str) -> list[Record]:
     while True:
         with history.snapshot() as snapshot:
             sample = snapshot.sample(time.time() - _PERIOD_S, math.inf, team, _SAMPLE)
-        # What a trial changed does not show the requests as they are.
-        records = [record for record in sample if has_first_token(record) and record.arm != "on"]
+        records = list(filter(has_first_token, sample))
         if len(records) >= _FEWEST_REQUESTS:
             return records
         if said is None:

@@ -115,6 +115,29 @@ def test_a_record_is_never_both_stored_and_counted_as_dropped(store):
     assert on_store(store, work) == (40, True)
 
 
+@pytest.mark.parametrize("store", ["redis"], indirect=True)
+def test_a_batch_that_redis_took_in_part_is_not_counted_as_dropped_too(store):
+    async def work(opened):
+        async def go_away_after_one(name, *values):
+            if calls.append(name) or len(calls) > 1:
+                raise StoreError("Redis is shutting down")
+            return await script(name, *values)
+
+        buffer, script = BufferedStore(opened, Settings(max_pending_records=300)), opened._script
+        for record in (first := records_of("b", 300, 0)):
+            buffer.add_record(record)
+        calls, opened._script = [], go_away_after_one
+        await buffer.flush()
+        for record in (later := records_of("a", 300, 0)):
+            buffer.add_record(record)
+        opened._script = script
+        await buffer.flush()
+        stored = sum([bool(await opened.record(record.id)) for record in first + later])
+        return stored + buffer.records_dropped
+
+    assert on_store(store, work) == 600
+
+
 def test_one_teams_reports_leave_room_for_anothers(serve, monkeypatch):
     async def report(work):
         while work.args[-1] == "a" and not is_over:

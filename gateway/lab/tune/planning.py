@@ -27,7 +27,7 @@ def add_kinds(tuning: Tuning, policy: Policy, records: list[Record], small: Mode
     """`records` are a uniform sample of the team's timed requests."""
     groups = _by_rule_and_model(policy, tuning.team, records)
     count = sum(map(len, groups.values()))
-    usual_ms = fmean(RecordSample(records).times(tuning.goal))
+    waited_ms = sum(len(own) * fmean(_untuned(own).times(tuning.goal)) for own in groups.values())
     taken = {rule.name for rule in policy.rules}
     for (place, name), own in groups.items():
         rule, model = policy.rules[place], policy.model(name)
@@ -41,9 +41,9 @@ def add_kinds(tuning: Tuning, policy: Policy, records: list[Record], small: Mode
         for part in parts:
             words = [_WORDS[v] if key == "step" else f"{key} {v}" for key, v in part.match.items()]
             words += ["the rest"] * (not part.match and len(parts) > 1)
-            title, sample = ", ".join(where + words) or "all", RecordSample(part.records)
+            title, sample = ", ".join(where + words) or "all", _untuned(part.records)
             traffic = _traffic(tuning, title, sample, rule, model, small, policy)
-            time_share = part.share * fmean(sample.times(tuning.goal)) / usual_ms
+            time_share = min(1, part.share * count * fmean(sample.times(tuning.goal)) / waited_ms)
             found = candidates_for(traffic, tuning.goal, tuning.max_loss)
             kind = Kind(
                 title=title,
@@ -57,6 +57,11 @@ def add_kinds(tuning: Tuning, policy: Policy, records: list[Record], small: Mode
                 waiting=[each for each in found if each.gain * time_share >= _LEAST_TEAM_GAIN],
             )
             tuning.kinds.append(kind)
+
+
+def _untuned(records: list[Record]) -> RecordSample:
+    """Requests that a trial changed count towards a kind's share, but do not show its speed."""
+    return RecordSample([record for record in records if record.arm != "on"] or records)
 
 
 def _by_rule_and_model(

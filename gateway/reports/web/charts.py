@@ -84,10 +84,16 @@ class _TimeAxis:
             )
             for at, text in said.items()
         ]
+        places = [self.x(change.at) for change in self._team.policy_changes]
+
+        def has_room(at: float) -> bool:
+            """For a label. `gateway tune` makes many changes in a row."""
+            return sum(abs(place - self.x(at)) < 20 for place in places) == 1
+
         marks = [
             tag(
                 "span.mark" + ".late" * (self.x(change.at) > 70),
-                tag("span", f"policy {change.policy[:6]}"),
+                tag("span", f"policy {change.policy[:6]}") if has_room(change.at) else None,
                 style=f"left:{self.x(change.at)}%",
                 title=f"Policy {change.policy} from {moment(change.at, time_zone=self._zone)}",
             )

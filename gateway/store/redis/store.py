@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from gateway.records.rollup import expiry_by_span
 from gateway.runtime.fairness import NO_TEAM
-from gateway.store.base import Damage, Entry, EntryKind, excess_records
+from gateway.store.base import Damage, Entry, EntryKind, StoreError, excess_records
 from gateway.store.redis.connection import RedisConnection
 from gateway.store.redis.history import (
     ID_STARTS_AT,
@@ -51,9 +51,14 @@ class RedisStore:
         return self._connection.outage
 
     async def add_records(self, encoded: Mapping[str, bytes]) -> None:
-        pairs = iter(encoded.items())
+        pairs, has_stored_some = iter(encoded.items()), False
         while some := list(itertools.islice(pairs, _RECORDS_PER_SCRIPT)):
-            await self._script("add", *itertools.chain.from_iterable(some))
+            try:
+                await self._script("add", *itertools.chain.from_iterable(some))
+            except StoreError as error:
+                error.may_have_worked |= has_stored_some  # or those could count as dropped too
+                raise
+            has_stored_some = True
 
     async def record(self, request_id: str) -> bytes | None:
         key = history_key(self._address, "records")
