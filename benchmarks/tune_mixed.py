@@ -11,7 +11,6 @@ import argparse
 import asyncio
 import random
 import re
-import signal
 import subprocess
 import sys
 import tempfile
@@ -126,7 +125,7 @@ async def tune(url: str, key: str, backend: str, folder: Path, arguments: Any) -
             await until_idle(http, backend, arguments.quiet * (case.kind != "chat" and number > 60))
     print(f"{number:,} requests were sent.", flush=True)
     if process and process.returncode is None:
-        process.send_signal(signal.SIGINT)
+        process.terminate()
         await process.wait()
     await runner.cleanup()
 

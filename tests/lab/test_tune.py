@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import os
 import re
-import signal
 import subprocess
 import sys
 import threading
@@ -161,14 +160,14 @@ def test_it_goes_on_after_kill_9_and_keeps_an_operators_edit(shop, store):
     assert "# by hand" in shop.path.read_text()
 
 
-def test_a_judge_that_fails_and_ctrl_c_each_pause_it(shop):
+def test_a_judge_that_fails_and_a_signal_each_pause_it(shop):
     shop.preamble = "Well. "
     honest, shop.judge = shop.judge, lambda _: Reply({}, status=503)
     assert "The judge gives no opinion" in ended(shop.tune(), 1)
     assert shop.path.read_text() == shop.original
     shop.judge = honest
     until(process := shop.tune(), "a tenth of users")
-    process.send_signal(signal.SIGINT)
+    process.terminate()  # like Ctrl-C, which a process in the background would ignore
     assert "until the search goes on" in ended(process, 130)
     assert "total_tokens" not in shop.path.read_text()  # which every open trial has
 
