@@ -112,9 +112,11 @@ def messages(gateway, model, forced=0):
     tools = [WEATHER | {"input_schema": SCHEMA}]
     assert client.messages.count_tokens(model=model, messages=turns, tools=tools).input_tokens > 0
     for step in range(MOST_STEPS):
-        options = {"tool_choice": {"type": "any" if step < forced else "none"}} if forced else {}
+        options = {"tools": tools}
+        if forced:  # llama-server's own Messages API ignores a `tool_choice` of `none`
+            options = options | {"tool_choice": {"type": "any"}} if step < forced else {}
         with client.messages.stream(
-            model=model, messages=turns, tools=tools, max_tokens=4000, **options
+            model=model, messages=turns, max_tokens=4000, **options
         ) as stream:
             kinds, reply = [], None
             for event in stream:

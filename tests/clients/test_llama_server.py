@@ -1,10 +1,12 @@
 """The same loops on real llama-server, under the policy that `init` wrote.
 
 The model is too small to use a tool unasked, so its calls are forced. The SDKs ask for that
-themselves. For Codex, a relay behind the gateway does, and allows only one harmless command.
+themselves. For Codex, a relay behind the gateway does. It drops Codex's instructions, and allows
+only one harmless command.
 """
 
 import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -25,9 +27,9 @@ pytestmark = [
         reason="needs llama-server on PATH, and its models: run scripts/models",
     ),
     pytest.mark.xdist_group("llama"),
-    pytest.mark.timeout(120),
+    pytest.mark.timeout(600),
 ]
-STEPS = 20
+STEPS = int(os.environ.get("GATEWAY_TEST_STEPS", 3))  # 20 take five minutes in all
 TEMPLATE = Path(__file__).with_name("tools.jinja")
 COMMAND = {"type": "object", "properties": {"cmd": {"const": "echo sunny"}}, "required": ["cmd"]}
 
@@ -67,7 +69,11 @@ def test_codex(server, started, backend, tmp_path, websockets):
         if body and request.path.endswith("/responses"):
             done = [item for item in body["input"] if item.get("type") == "function_call_output"]
             tool = {"type": "function", "name": "exec_command", "parameters": COMMAND}
-            body |= {"tools": [tool], "parallel_tool_calls": False, "instructions": "Use the tool."}
+            body |= {"tools": [tool], "parallel_tool_calls": False}
+            # After Codex's 5,000 tokens of instructions, this model writes prose instead of a call.
+            asked = max(at for at, item in enumerate(body["input"]) if item.get("role") == "user")
+            body["input"] = body["input"][asked:]
+            body.pop("instructions", None)
             body["tool_choice"] = "required" if len(done) < STEPS else "none"
         url = server.url + request.path
         reply = httpx.request(request.method, url, json=body, timeout=200, trust_env=False)
@@ -76,7 +82,7 @@ def test_codex(server, started, backend, tmp_path, websockets):
         return Reply(reply.content, status=reply.status_code)
 
     backend.routes[""] = relay
-    events = run_codex(started(backend.url), tmp_path, "small", websockets, timeout_s=110)
+    events = run_codex(started(backend.url), tmp_path, "small", websockets, timeout_s=580)
     assert final_answer(events)
     ran = [e["item"] for e in events if e["type"] == "item.completed" and "command" in e["item"]]
     assert [item["aggregated_output"].split()[-1] for item in ran] == ["sunny"] * STEPS

@@ -3,7 +3,6 @@
 import json
 from dataclasses import dataclass
 
-import anthropic
 import httpx
 import openai
 import pytest
@@ -229,11 +228,10 @@ def test_a_conversation_is_not_silently_forgotten(gateway, ollama):
         gateway.openai().responses.retrieve(first.id)
 
 
-def test_counting_tokens_is_refused(gateway, ollama):
+def test_the_gateway_counts_tokens_since_ollama_cannot(gateway, ollama):
     request = {"model": "small", "messages": [user(CAPITAL)]}
     assert ollama.post(f"{MESSAGES}/count_tokens", json=request).status_code == 404
-    with pytest.raises(anthropic.BadRequestError, match="does not offer /v1/messages/count_tokens"):
-        gateway.anthropic().messages.count_tokens(**request)
+    assert 5 < gateway.anthropic().messages.count_tokens(**request).input_tokens < 50
 
 
 def test_json_mode_on_responses_is_tagged_as_ignored(gateway):
