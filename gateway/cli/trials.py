@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import contextlib
 import json
-from collections import defaultdict
 from collections.abc import AsyncIterator
 from functools import partial
 from pathlib import Path
@@ -28,7 +27,7 @@ from gateway.reports.trials import NO_TRIALS
 from gateway.settings import Settings
 from gateway.store.choice import history_of, open_store
 from gateway.store.rows import RowStore, SqliteRows
-from gateway.trials.design import TrialDesigns
+from gateway.trials.design import TrialDesigns, rows_of
 from gateway.trials.ledger import LOCAL_STOPS, change_row, stored_runs
 from gateway.trials.state import TrialRow, TrialRun
 from gateway.trials.stops import ActiveStop, StopRegistry, without_stopped
@@ -278,9 +277,7 @@ def _statuses(
     if team is not None and team not in teams:
         raise CommandError(printable(f"the rule is not for team '{team}'{suggestion(team, teams)}"))
     stops.learn(runs)
-    designs, rows = TrialDesigns(policy), defaultdict[str, TrialRow](TrialRow)
-    for run in {run.id: stops.runs.get(run.id, run) for run in runs}.values():
-        rows[run.trial_id].runs.append(run)
+    designs, rows = TrialDesigns(policy), rows_of(runs, stops.runs)
     statuses = []
     for each in [team] if team else teams:
         design = next((design for design in designs.of_team(each) if design.rule is rule), None)

@@ -30,7 +30,7 @@ from gateway.lab.tune.search import JudgeFailedError, Search
 from gateway.policy.compiled import Model, Policy
 from gateway.policy.editor import EditError
 from gateway.policy.file import PolicyFile
-from gateway.policy.levers import EQUAL, JudgeSpec
+from gateway.policy.levers import EQUAL, Compare, JudgeSpec
 from gateway.policy.problems import PolicyError, suggestion
 from gateway.policy.team_rule import diff_for_team
 from gateway.records.record import Record
@@ -242,7 +242,8 @@ def _show_plan(tuning: Tuning, sampled: int, free: list[Advice]) -> None:
         lines.append(
             f"Gains in brackets are predicted. The search may lose {tuning.max_loss * 100:g}% of"
             f" answers, and may use {tuning.budget:,} tokens, which the team pays for. Watching"
-            " what it keeps then takes up to 200,000 tokens an hour for each kind."
+            f" what it keeps then takes up to {Compare().tokens_per_hour:,} tokens an hour for"
+            " each kind."
         )
     if any(each.learns for kind in tuning.kinds for each in kind.waiting):
         lines.append("To train a router, it stores the text of some requests for a few days.")

@@ -7,7 +7,8 @@ differently. Any other edit continues the same trial.
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ from gateway.policy.compiled import Model, Policy, Rule
 from gateway.policy.guards import levers_on_trial
 from gateway.policy.levers import EQUAL, Levers, Trial, TrialSpec
 from gateway.policy.match import matches_any
-from gateway.trials.state import TrialTerms
+from gateway.trials.state import TrialRow, TrialRun, TrialTerms
 from gateway.wire.request import Request
 
 UNLISTED = ""  # stands for every model that the policy does not list
@@ -91,6 +92,14 @@ class TrialDesigns:
             is_by_user=spec.unit == "user",
             has_control_values=bool(spec.control.model_fields_set),
         )
+
+
+def rows_of(runs: Iterable[TrialRun], stopped: Mapping[str, TrialRun]) -> dict[str, TrialRow]:
+    """Runs from several stores, by their trial's id. A trial with none has an empty row."""
+    rows = defaultdict[str, TrialRow](TrialRow)
+    for run in {run.id: stopped.get(run.id, run) for run in runs}.values():
+        rows[run.trial_id].runs.append(run)
+    return rows
 
 
 def model_digests(policy: Policy) -> dict[str, str]:

@@ -54,9 +54,8 @@ class TrialTerms(Struct):
     can_pair: bool  # a lever such as `hedge` changes no request, so there is nothing to compare
     compare_share: float = 0.1
     passed_share: float | None = None
-    only_collects: bool = (
-        False  # it reaches nobody and stores every pair, so a loss does not end it
-    )
+    # It reaches nobody and stores every pair, so a loss does not end it.
+    only_collects: bool = False
 
     @property
     def compares(self) -> bool:
@@ -169,6 +168,12 @@ class TrialRun(Struct):
         """The share in force."""
         share = self._earned_share()
         return min(share, BLOCKED_SHARE) if self.blocked_by else share
+
+    @property
+    def timed_changes(self) -> int:
+        """The sampled requests, of both arms, that the levers change and that were timed."""
+        arms = self.on, self.control
+        return sum(sum(arm.sketches.get("acted_total_ms", {}).values()) for arm in arms)
 
     def copy(self) -> "TrialRun":
         """A deep copy, many times faster than `copy.deepcopy`."""

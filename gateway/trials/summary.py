@@ -213,7 +213,7 @@ def _about_stop(run: TrialRun) -> str | None:
 def _speed(run: TrialRun) -> SpeedRatios | None:
     """The arms' whole traffic is compared only where the levers act on nearly all of it."""
     on, unchanged = run.on, run.skipped.get(NO_LEVER_ACTED, 0)
-    changed = sum(sum(arm.sketches.get("acted_total_ms", {}).values()) for arm in (on, run.control))
+    changed = run.timed_changes
     acts_on_all = on.acted >= on.requests * _NEARLY_ALL and unchanged <= changed * (1 - _NEARLY_ALL)
     sources = [("traffic", "acted_"), ("pairs", "call_")]
     if on.acted and (acts_on_all or not run.terms.can_pair):

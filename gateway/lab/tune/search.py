@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
@@ -17,9 +16,9 @@ from gateway.policy.file import PolicyFile
 from gateway.policy.problems import PolicyError
 from gateway.reports.tuning import EDITED, Attempt, Kind, Phase, Tuning
 from gateway.trials import statistics
-from gateway.trials.design import TrialDesigns
+from gateway.trials.design import TrialDesigns, rows_of
 from gateway.trials.evidence import commonest_blocker, failed_judge, silent_judge
-from gateway.trials.state import PAIRS, RECENT_PAIRS, TrialRow, TrialRun
+from gateway.trials.state import PAIRS, RECENT_PAIRS, TrialRun
 from gateway.trials.stops import StopRegistry
 from gateway.trials.summary import SIGNAL_NAMES
 
@@ -313,9 +312,8 @@ class Search:
         from gateway.lab.tune.learning import Learned  # it loads scikit-learn
 
         attempt.trained_at = attempt.pairs
-        allowed = shares.allowed_loss(self.tuning, kind) - max(
-            0, kind.best.loss or 0 if kind.best else 0
-        )
+        lost_already = max(0, kind.best.loss or 0) if kind.best else 0
+        allowed = shares.allowed_loss(self.tuning, kind) - lost_already
         with contextlib.suppress(LabError):
             learned = Learned(self._around.data_dir, run, allowed)
             if not is_last and attempt.pairs < _LAST_TRAINING:
@@ -337,10 +335,7 @@ def _current_runs(
     policy: Policy, team: str, runs: list[TrialRun], stops: StopRegistry
 ) -> dict[str, TrialRun | None]:
     """By the name of its rule, the run of each trial that the policy has for the team."""
-    rows = defaultdict[str, TrialRow](TrialRow)
-    for run in runs:
-        rows[run.trial_id].runs.append(stops.runs.get(run.id, run))
-    designs = TrialDesigns(policy).of_team(team)
+    designs, rows = TrialDesigns(policy).of_team(team), rows_of(runs, stops.runs)
     return {design.rule.name: rows[design.id].run_for(design.models) for design in designs}
 
 

@@ -60,8 +60,7 @@ def margin_for(allowed: float, changed: float, max_loss: float) -> float:
 
 def changed_share(run: TrialRun) -> float | None:
     """An upper estimate of the share of requests that the levers change."""
-    arms = run.on, run.control
-    changed = sum(sum(arm.sketches.get("acted_total_ms", {}).values()) for arm in arms)
+    changed = run.timed_changes
     if (count := changed + run.skipped.get(NO_LEVER_ACTED, 0)) < _FEWEST_PAIRS:
         return None
     share = (changed + 2) / (count + 2)
