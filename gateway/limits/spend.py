@@ -25,7 +25,7 @@ from gateway.policy.schema import Limits, Spend
 from gateway.records.cost import cost_of_record
 from gateway.records.record import Record
 from gateway.store.base import StoreError
-from gateway.store.rows import RowStore, SpendRow
+from gateway.store.rows import Hold, RowStore, SpendRow
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +65,11 @@ class _Account:
         self._total += dollars
         self.dearest_call = max(self.dearest_call or 0, dollars)
 
+    def take_back(self, hold: Hold) -> None:
+        """Another worker may have held it. This row then goes below zero, and the sum is right."""
+        self.own[hold.day] -= hold.dollars
+        self._total_of = None
+
     def learn(self, row_id: str, dollars: dict[int, float]) -> None:
         self.others[row_id], self._total_of = dollars, None
 
@@ -93,7 +98,7 @@ class SpendLimits:
         rows: RowStore,
         clock: Callable[[], float] = time.time,
     ) -> None:
-        self._rates = rates
+        self.rates = rates
         self._policy = policy
         self._rows = rows
         self._clock = clock
@@ -110,7 +115,7 @@ class SpendLimits:
             team = name.removeprefix("team ")
             if self._is_near(team, spend):
                 return self._admit_after_sync(team, spend, name, limits, estimated_tokens)
-        return self._rates.admit(name, limits, estimated_tokens)
+        return self.rates.admit(name, limits, estimated_tokens)
 
     def count(self, record: Record) -> None:
         """Every record passes here, so the gateway's own calls count too."""
@@ -120,6 +125,36 @@ class SpendLimits:
             self._unsaved.add(team)
             if self._is_near(team, spend):
                 self._sync_soon()
+
+    async def hold(self, team: str, dollars: float) -> Hold | None:
+        """Count an estimate as spent, or raise a 429 if it is more than the team has left."""
+        if not (dollars and (spend := self.limit_of(team))):
+            return None
+        await asyncio.shield(self._sync_soon())
+        if self.spent(team, spend) + dollars <= spend.amount:
+            hold = Hold(self._today(), dollars)
+            self._accounts[team].add(hold.day, dollars)
+            self._unsaved.add(team)
+            is_within = False
+            try:
+                await asyncio.shield(self._sync_soon())  # another worker may be holding one too
+                is_within = self.spent(team, spend) <= spend.amount
+            finally:
+                if not is_within:
+                    self.release(team, hold)
+            if is_within:
+                return hold
+        left = max(0.0, spend.amount - self.spent(team, spend))
+        raise self._refusal(
+            spend,
+            f"This batch could cost ${dollars:,.2f}, and your team has ${left:,.2f} left for this"
+            f" {spend.per}. Send fewer lines, or give each a lower limit on its output.",
+        )
+
+    def release(self, team: str, hold: Hold | None) -> None:
+        if hold:
+            self._accounts[team].take_back(hold)
+            self._unsaved.add(team)
 
     def limit_of(self, team: str) -> Spend | None:
         spec = self._policy.current.team_specs.get(team)
@@ -158,15 +193,17 @@ class SpendLimits:
         if self.has_money(team):
             await asyncio.shield(self._sync_soon())
         if not self.has_money(team):
-            resets_at = self.resets_at(spend)
-            message = (
-                f"Your team has spent its ${spend.amount:,.10g} for this {spend.per}. The limit"
-                f" starts again at {datetime.fromtimestamp(resets_at, UTC):%Y-%m-%d %H:%M} UTC."
-            )
-            headers = [*NO_RETRY, *retry_after(resets_at - self._clock())]
-            said = {"type": "insufficient_quota"}
-            raise GatewayError(429, "insufficient_quota", message, headers=headers, original=said)
-        return await self._rates.admit(name, limits, tokens)
+            problem = f"Your team has spent its ${spend.amount:,.10g} for this {spend.per}."
+            raise self._refusal(spend, problem)
+        return await self.rates.admit(name, limits, tokens)
+
+    def _refusal(self, spend: Spend, problem: str) -> GatewayError:
+        resets_at = self.resets_at(spend)
+        when = f"{datetime.fromtimestamp(resets_at, UTC):%Y-%m-%d %H:%M} UTC"
+        message = f"{problem} The limit starts again at {when}."
+        headers = [*NO_RETRY, *retry_after(resets_at - self._clock())]
+        said = {"type": "insufficient_quota"}
+        return GatewayError(429, "insufficient_quota", message, headers=headers, original=said)
 
     def _sync_soon(self) -> asyncio.Task[None]:
         """A sync that has not begun yet. All who ask before it begins share it."""

@@ -63,7 +63,10 @@ def cost_of_record(record: Record) -> float:
 
 def _rates_of(record: Record) -> _Rates | None:
     tokens = record.replayed_tokens[0] if record.replayed_tokens else _input_of(record)
-    return None if tokens is None else _rates(record.price, record.at, tokens, record.tier)
+    if tokens is None:
+        return None
+    # The price of long prompts goes by one call's length, not by a whole batch's.
+    return _rates(record.price, record.at, tokens // (record.batch_size or 1), record.tier)
 
 
 def _spent(record: Record, rates: _Rates) -> tuple[float, float]:

@@ -93,6 +93,7 @@ class Record(msgspec.Struct, omit_defaults=True, gc=False):
     # An estimate of the input and output of a call that ended before its usage came.
     unreported_tokens: tuple[_Count, _Count] | None = None
     tier: str | None = None  # that served it, in the provider's word, unless the standard one
+    batch_size: _Count = 0  # for the bill of a provider's batch: the calls that it sums
     trimmed_tokens: _Count = 0
     # The first call's input, cached and output.
     replayed_tokens: tuple[_Count, _Count, _Count] | None = None

@@ -5,23 +5,27 @@ lines of its input and results are read as those files pass through.
 """
 
 import contextlib
+import re
 
 import msgspec
 
 from gateway.core.exchange import Exchange
 from gateway.errors import GatewayError, bad_field
-from gateway.policy.compiled import Backend, Policy, rule_against_batches
+from gateway.policy.compiled import Backend, Model, Policy, rule_against_batches
 from gateway.resources.outline import Outline
 from gateway.resources.owner_index import LinesVerdict
 from gateway.resources.ownership import Owners
 from gateway.settings import MB
+from gateway.wire.content import BACKGROUND_TOKENS, BYTES_PER_TOKEN, TOKENS_PER_IMAGE
 from gateway.wire.jsoncodec import Json, decode
 from gateway.wire.paths import get_path
 from gateway.wire.stored_ids import Named, made_ids, named_ids
-from gateway.wire.usage import responses_usage
+from gateway.wire.usage import count_at
 
 _WRITE_NOTHING = ("/v1/embeddings", "/v1/moderations")  # no cap or moderation applies to these
-_ENDED = ("completed", "failed", "expired", "cancelled")
+_LIMITS = ("max_output_tokens", "max_completion_tokens", "max_tokens")
+_ENCODED = re.compile(rb"[A-Za-z0-9+/=]{256,}")
+_MOST_CHOICES = 128
 _MOST_NAMED = 10_000
 _MOST_MODELS = 50
 _LONGEST_RENAMED = 8 * MB  # of a line
@@ -41,7 +45,9 @@ class BatchLines:
         self.named: set[Named] = set()
         self.generates = False  # some line asks a model to write
         self.fault: str | None = None  # why the file cannot be checked; reading stops there
+        self.count = self.input_tokens = self.output_tokens = 0  # the tokens are estimates
         self._line = Outline()
+        self._text_size = self._files = 0  # of the present line
         self._number = 1
 
     @property
@@ -60,12 +66,13 @@ class BatchLines:
         try:
             while self.fault is None:
                 end = data.find(b"\n", start)
-                self._line.feed(data[start:] if end < 0 else data[start:end])
+                self._take(data[start:] if end < 0 else data[start:end])
                 if end < 0:
                     return
                 if self._line.contains(b'"'):  # a line with no string names nothing
                     self._add_line(self._line.document())
                 self._line, self._number, start = Outline(), self._number + 1, end + 1
+                self._text_size = self._files = 0
         except ValueError as error:
             self.fault = f"line {self._number} {error}"
         except RecursionError:
@@ -95,8 +102,17 @@ class BatchLines:
         renamed = msgspec.json.encode(fields | {"body": body | {"model": name}})
         return renamed + line[len(line.rstrip()) :]
 
+    def _take(self, piece: bytes) -> None:
+        self._line.feed(piece)
+        self._files += piece.count(b";base64,")
+        self._text_size += len(_ENCODED.sub(b"", piece) if self._files else piece)
+
     def _add_line(self, line: Json) -> None:
-        self.generates |= not _writes_nothing(line, "url")
+        generates = not _writes_nothing(line, "url")
+        self.generates |= generates
+        self.count += 1
+        self.input_tokens += self._text_size // BYTES_PER_TOKEN + self._files * TOKENS_PER_IMAGE
+        self.output_tokens += _most_output(line) if generates else 0
         self.named.update(named_ids(line))
         self.models.add(str(get_path(line, "body.model") or "")[:256])
         if len(self.models) > _MOST_MODELS:
@@ -141,11 +157,22 @@ async def check_lines(exchange: Exchange, owners: Owners, lines: BatchLines) -> 
         if error.status != 404:
             raise
         return LinesVerdict(f"a line names what is not your team's. {error.message.rstrip('.')}")
-    return LinesVerdict(generates=lines.generates, models=sorted(lines.models))
+    return LinesVerdict(
+        generates=lines.generates,
+        models=sorted(lines.models),
+        count=lines.count,
+        input_tokens=lines.input_tokens,
+        output_tokens=lines.output_tokens,
+    )
 
 
-async def check_batch(exchange: Exchange, owners: Owners, body: Json) -> None:
-    """Raise unless the team may create this batch, whose lines no lever can reach."""
+async def check_batch(
+    exchange: Exchange, owners: Owners, body: Json
+) -> tuple[LinesVerdict, list[Model]]:
+    """Raise unless the team may create this batch, whose lines no lever can reach.
+
+    Returns what is known of its lines, and the models that they name.
+    """
     if not _writes_nothing(body, "endpoint"):
         _refuse_if_rule_applies(exchange)
     file_id = body.get("input_file_id")
@@ -160,31 +187,21 @@ async def check_batch(exchange: Exchange, owners: Owners, body: Json) -> None:
     if lines.fault:
         raise bad_field("input_file_id", f"cannot be run as a batch: {lines.fault}")
     policy = exchange.policy
-    for name in (lines.models or [""]) if exchange.team in policy.restricted else ():
-        model = policy.served_by(owner.locate(policy, "file")[0].backend, name)
+    backend = owner.locate(policy, "file")[0].backend
+    models = [policy.served_by(backend, name) for name in lines.models or [""]]
+    for model in models:
         if refusal := policy.refusal_of(exchange.team, model):
             raise refusal
     if lines.generates:
         _refuse_if_rule_applies(exchange)
+    return lines, models
 
 
-async def charge_ended(exchange: Exchange, owners: Owners, batches: list[Json]) -> None:
-    """Count an ended batch's tokens against the team's limit, once.
-
-    They go into the record of the first call that shows them. The team cannot avoid such a call,
-    since that is how it learns where its results are.
-    """
-    record = exchange.record
-    for batch in batches:
-        has_usage = batch.get("status") in _ENDED and isinstance(batch.get("usage"), dict)
-        if has_usage and await owners.mark_charged(exchange.team, str(batch.get("id"))):
-            usage = responses_usage(batch["usage"])
-            if isinstance(name := batch.get("model"), str) and exchange.call:
-                # One record has one price, so of several batches that of the last is taken.
-                model = exchange.policy.served_by(exchange.call.model.backend, name[:256])
-                record.price, record.tier = model.price, "batch"
-            record.input_tokens = (record.input_tokens or 0) + (usage.input or 0)
-            record.output_tokens = (record.output_tokens or 0) + (usage.output or 0)
+def _most_output(line: Json) -> int:
+    """The tokens that a line may write, or a guess if it sets no limit."""
+    body = line.get("body")
+    limit = next(filter(None, (count_at(body, name) for name in _LIMITS)), BACKGROUND_TOKENS)
+    return limit * min(count_at(body, "n") or 1, _MOST_CHOICES)
 
 
 def _writes_nothing(fields: Json, name: str) -> bool:

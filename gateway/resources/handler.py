@@ -16,15 +16,11 @@ from gateway.http.pool import Upload
 from gateway.levers.moderation.lever import ModerationLever
 from gateway.limits.admission import read_request
 from gateway.limits.bodies import BodyBudget
-from gateway.limits.limiter import Limiter, charge_request
+from gateway.limits.limiter import charge_request
+from gateway.limits.spend import SpendLimits
 from gateway.policy.compiled import Backend, Policy
-from gateway.resources.batches import (
-    BatchLines,
-    BatchResults,
-    charge_ended,
-    check_batch,
-    check_lines,
-)
+from gateway.resources.batch_billing import BatchBilling
+from gateway.resources.batches import BatchLines, BatchResults, check_batch, check_lines
 from gateway.resources.bodies import StreamedBody, is_read_as_json
 from gateway.resources.forwarding import query_for_backend
 from gateway.resources.listing import own_page
@@ -35,7 +31,7 @@ from gateway.resources.moderation import (
     moderation_of,
     withhold_flagged,
 )
-from gateway.resources.owner_index import Owner
+from gateway.resources.owner_index import BatchTerms, Owner
 from gateway.resources.ownership import Owners
 from gateway.resources.routes import CONVERSATIONS, ResourceRequest, ResourceRoute
 from gateway.resources.transfer import Transfer
@@ -72,14 +68,16 @@ class Resources:
         dispatch: Dispatch,
         owners: Owners,
         moderation: ModerationLever,
-        limiter: Limiter,
+        spending: SpendLimits,
+        billing: BatchBilling,
         bodies: BodyBudget,
     ) -> None:
         self._settings = settings
         self._dispatch = dispatch
         self._owners = owners
         self._moderation = moderation
-        self._limiter = limiter
+        self._spending = spending
+        self._billing = billing
         self._bodies = bodies
 
     async def handle(self, responder: Responder, route: ResourceRoute, ids: dict[str, str]) -> None:
@@ -111,6 +109,8 @@ class Resources:
         if _needs_first_replica(exchange, route):
             transfer.replica = backend.replicas[0]
 
+        is_batch = route.makes == "batch"
+        batch = await check_batch(exchange, self._owners, request.body) if is_batch else None
         body: bytes | Upload | None = None
         streamed = None
         if not has_body:
@@ -129,6 +129,10 @@ class Resources:
 
         if route.lists:
             await self._list(responder, transfer, route.lists, query)
+            return
+        if batch:
+            terms = await self._billing.hold(exchange, *batch)
+            await self._create_batch(responder, route, transfer, query, body, terms)
             return
         if route.runs_model:
             # With no name, the provider chooses. A form may yet name its model after its file.
@@ -151,7 +155,7 @@ class Resources:
                 exchange, transfer, call, _made(exchange, route, document), ids, lines
             )
         if route.api == "batches":
-            await self._settle_batches(exchange, [document])
+            await self._settle_batches(exchange, transfer, [document])
         if route.api == CONVERSATIONS and await self._screen_items(exchange, route, document):
             content = encode(document)
         await responder.answer_json(call.status, content)
@@ -164,14 +168,17 @@ class Resources:
         Speech reports no usage, so the text of a prompt is charged by estimate.
         """
         exchange, charged = responder.exchange, ResourceRequest({})
+        # A team with no money left can still fetch what it paid for, and cancel what costs more.
+        may_cost = route.runs_model or route.makes or route.only_reads
+        limiter = self._spending if may_cost else self._spending.rates
         read = partial(read_request, responder, exchange.dialect, self._settings, self._bodies)
         if is_json and route.runs_model:
             request = await read()
             texts = await exchange.offload.run(partial(route.texts_in, request.body))
             charged.text_size = sum(map(len, texts))
-            await charge_request(exchange, charged, self._limiter)
+            await charge_request(exchange, charged, limiter)
             return request
-        await charge_request(exchange, charged, self._limiter)
+        await charge_request(exchange, charged, limiter)
         return await read() if is_json else charged
 
     async def _checked_json(
@@ -189,8 +196,6 @@ class Resources:
             holders += [o for o in await self._owners.check(exchange, named) if not holders]
             await check_items(exchange, self._moderation, items)
         else:
-            if route.makes == "batch":
-                await check_batch(exchange, self._owners, body)
             holders += await self._owners.check(exchange, named, only_own=True)
             if route.takes_text and moderation_of(exchange):
                 texts = await exchange.offload.run(partial(route.texts_in, body))
@@ -243,8 +248,26 @@ class Resources:
 
         page = await own_page(self._owners, exchange.team, kind, query, fetch)
         if kind == "batch":
-            await self._settle_batches(exchange, page["data"])
+            await self._settle_batches(exchange, transfer, page["data"])
         await responder.answer_json(200, encode(page))
+
+    async def _create_batch(
+        self,
+        responder: Responder,
+        route: ResourceRoute,
+        transfer: Transfer,
+        query: str,
+        body: bytes | Upload | None,
+        terms: BatchTerms,
+    ) -> None:
+        exchange = responder.exchange
+        with self._billing.released_on_failure(exchange.team, terms):
+            call = await transfer.open(query, body)
+            content, document = await transfer.read(call)
+            made = _made(exchange, route, document)
+            await self._claim_new(exchange, transfer, call, made, {}, terms=terms)
+        await self._settle_batches(exchange, transfer, [document])
+        await responder.answer_json(call.status, content)
 
     async def _relay(
         self,
@@ -275,7 +298,8 @@ class Resources:
         call: Call,
         made: list[Named],
         ids: dict[str, str],
-        lines: BatchLines | None,
+        lines: BatchLines | None = None,
+        terms: BatchTerms | None = None,
     ) -> None:
         """Store the owners of new objects.
 
@@ -284,7 +308,7 @@ class Resources:
         """
         try:
             verdict = await check_lines(exchange, self._owners, lines) if lines else None
-            await self._owners.claim(exchange, made, verdict)
+            await self._owners.claim(exchange, made, verdict, terms)
         except GatewayError:
             for named in (named for named in made if named.kind in _UNDO):
                 method, path = _UNDO[named.kind]
@@ -305,10 +329,12 @@ class Resources:
                 # The image has been paid for, and no team can continue an edit with no owner.
                 self._owners.claim_later(exchange, made)
 
-    async def _settle_batches(self, exchange: Exchange, batches: list[Json]) -> None:
+    async def _settle_batches(
+        self, exchange: Exchange, transfer: Transfer, batches: list[Json]
+    ) -> None:
         files = [file for batch in batches for file in revealed_files(batch)]
         await self._owners.claim(exchange, files)
-        await charge_ended(exchange, self._owners, batches)
+        await self._billing.charge_ended(exchange, transfer.target.backend, batches)
 
     async def _screen_items(self, exchange: Exchange, route: ResourceRoute, document: Json) -> bool:
         """Claim and moderate a conversation's items, and return whether any was withheld.

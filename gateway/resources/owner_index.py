@@ -15,6 +15,7 @@ from gateway.runtime.lru import LRU
 from gateway.settings import MB
 from gateway.store.base import EntryKind, StoreError
 from gateway.store.buffered import BufferedStore
+from gateway.store.rows import Hold, RowStore
 from gateway.wire.stored_ids import Named
 
 CALL_STATE = ("container", "message", "audio", "resumption")  # left at a provider by a model call
@@ -34,6 +35,7 @@ _PLAIN_MESSAGE_KIND = EntryKind("message-team/1", room=32 * MB)
 
 _TTL_S = 30 * 86400  # as long as OpenAI keeps a response
 _OBJECT_TTL_S = 400 * 86400  # a backend keeps objects for good, so using one renews its entry
+_CLAIM_S = 7 * 86400
 
 
 class LinesVerdict(msgspec.Struct, frozen=True):
@@ -42,6 +44,17 @@ class LinesVerdict(msgspec.Struct, frozen=True):
     fault: str | None = None
     generates: bool = True
     models: list[str] = []  # that its lines name
+    count: int = 0
+    input_tokens: int = 0  # an estimate
+    output_tokens: int = 0  # the sum of the lines' limits
+
+
+class BatchTerms(msgspec.Struct, frozen=True):
+    """What is needed to charge a batch when it has ended."""
+
+    model: str = ""  # as its lines name it
+    count: int = 0  # of its lines
+    hold: Hold | None = None
 
 
 class Owner(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -56,6 +69,7 @@ class Owner(msgspec.Struct, frozen=True, omit_defaults=True):
     lines: LinesVerdict | None = None
     is_results: bool = False  # a batch's results: the objects that its lines mention are the team's
     is_uncharged: bool = False  # a batch whose tokens have not yet counted against the team
+    terms: BatchTerms | None = None
 
     def locate(self, policy: Policy, kind: str = "response") -> tuple[Model, Address]:
         backend = policy.backends.get(self.backend)
@@ -82,8 +96,9 @@ class OwnerIndex:
     and raise StoreError.
     """
 
-    def __init__(self, store: BufferedStore) -> None:
+    def __init__(self, store: BufferedStore, claims: RowStore) -> None:
         self._store = store
+        self._claims = claims
         self._responses: LRU[str, Owner] = LRU(20_000)
         self._items: LRU[str, Owner] = LRU(100_000)
         self._objects: LRU[str, Owner] = LRU(100_000)
@@ -156,15 +171,19 @@ class OwnerIndex:
         for named, owner in owners.items():
             self._objects.put(_object_key(owner.team, named), owner)
 
-    async def mark_charged(self, team: str, batch: Named) -> bool:
-        """Mark a batch as charged, and return whether it was uncharged until now."""
+    async def mark_charged(self, team: str, batch: Named) -> Owner | None:
+        """Mark a batch as charged, and return its owner if it was uncharged until now."""
         key, known = _object_key(team, batch), await self.of_object(team, batch)
         if not (known and known.is_uncharged):
-            return False
-        self._objects.put(key, charged := msgspec.structs.replace(known, is_uncharged=False))
-        stored = _decoded(await self._read(_OBJECT_KIND, key))  # another worker may have been first
-        self.put_object(charged, batch)
-        return bool(stored and stored.is_uncharged)
+            return None
+        try:
+            # The mark below takes a moment to reach the store, so the claim settles a race.
+            stored = _decoded(await self._store.get(_OBJECT_KIND, key))
+            is_first = stored and stored.is_uncharged and await self._claims.claim(key, _CLAIM_S)
+        except StoreError:  # a later call charges it
+            return None
+        self.put_object(msgspec.structs.replace(known, is_uncharged=False), batch)
+        return known if is_first else None
 
     async def _read(self, kind: EntryKind, key: str, *, expected: bool = False) -> bytes | None:
         try:

@@ -18,10 +18,18 @@ from gateway.core.responder import Responder
 from gateway.errors import GatewayError, bad_field
 from gateway.policy.addresses import Address
 from gateway.policy.compiled import Model, Policy
-from gateway.resources.owner_index import ANY_TEAM, CALL_STATE, LinesVerdict, Owner, OwnerIndex
+from gateway.resources.owner_index import (
+    ANY_TEAM,
+    CALL_STATE,
+    BatchTerms,
+    LinesVerdict,
+    Owner,
+    OwnerIndex,
+)
 from gateway.resources.routes import MADE_BY
 from gateway.store.base import StoreError
 from gateway.store.buffered import BufferedStore
+from gateway.store.rows import RowStore
 from gateway.upstream.attempt import Attempt
 from gateway.wire.jsoncodec import Json
 from gateway.wire.request import Request
@@ -48,8 +56,8 @@ _MOST_RESPONSES = 4  # each that is not the team's own takes a look-up for every
 
 
 class Owners:
-    def __init__(self, store: BufferedStore, max_event_size: int) -> None:
-        self._index = OwnerIndex(store)
+    def __init__(self, store: BufferedStore, claims: RowStore, max_event_size: int) -> None:
+        self._index = OwnerIndex(store, claims)
         self._max_event_size = max_event_size
 
     # Recording what a model's reply has created. The client never waits for the store here.
@@ -187,7 +195,11 @@ class Owners:
     # Recording conversations, and what is created through `pass_through`
 
     async def claim(
-        self, exchange: Exchange, made: list[Named], lines: LinesVerdict | None = None
+        self,
+        exchange: Exchange,
+        made: list[Named],
+        lines: LinesVerdict | None = None,
+        terms: BatchTerms | None = None,
     ) -> None:
         """Store the owners before the client hears of the objects, or raise a 503."""
         base = _owner_without_model(exchange)
@@ -197,6 +209,7 @@ class Owners:
                 lines=lines,
                 is_results=named.param == "output_file_id",
                 is_uncharged=named.kind == "batch",
+                terms=terms if named.kind == "batch" else None,
             )
             for named in made
             # An id that the reply only mentions may be known. One that was just made never is.
@@ -231,8 +244,8 @@ class Owners:
             if await self._index.of_object(ANY_TEAM, container) is None:
                 self.claim_later(exchange, [container])
 
-    async def mark_charged(self, team: str, batch_id: str) -> bool:
-        """True the first time that it is asked about a batch, whose tokens are then charged."""
+    async def mark_charged(self, team: str, batch_id: str) -> Owner | None:
+        """The batch's owner, the first time that it is asked for. Its tokens are then charged."""
         return await self._index.mark_charged(team, Named("batch", batch_id))
 
     def mark_deleted(self, owner: Owner, named: Named) -> None:

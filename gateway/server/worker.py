@@ -9,7 +9,7 @@ import contextlib
 import logging
 import os
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Annotated
 
@@ -41,6 +41,7 @@ from gateway.policy.live import LivePolicy
 from gateway.proxy.pipeline import Observers, Pipeline
 from gateway.proxy.planner import Planner
 from gateway.reports.notifier import Notifier
+from gateway.resources.batch_billing import BatchBilling
 from gateway.resources.handler import Resources
 from gateway.resources.ownership import Owners
 from gateway.resources.stored_responses import StoredResponses
@@ -128,9 +129,7 @@ async def running(
         spending = SpendLimits(state.limiter, policy, state.spend)
         stack.push_async_callback(spending.close)
         state.store.on_record, upstream.dispatch.has_money = spending.count, spending.has_money
-        pipeline = _build_pipeline(
-            settings, policy, replace(state, limiter=spending), upstream, ledger
-        )
+        pipeline = _build_pipeline(settings, policy, state, spending, upstream, ledger)
         stack.callback(pipeline.prefetched.cancel_all)
 
         # Observers. Side calls end before the ledger's last write, which reports to the metrics.
@@ -202,16 +201,22 @@ def _build_upstream(
 
 
 def _build_pipeline(
-    settings: Settings, policy: LivePolicy, state: State, upstream: _Upstream, ledger: Ledger
+    settings: Settings,
+    policy: LivePolicy,
+    state: State,
+    spending: SpendLimits,
+    upstream: _Upstream,
+    ledger: Ledger,
 ) -> Pipeline:
     planner, dispatch = upstream.planner, upstream.dispatch
     services, side_calls = upstream.services, upstream.side_calls
     prefetched = PrefetchedWork(state.shared_cache)
     moderation = ModerationLever(services, prefetched)
     retrieval = RetrievalLever(services, prefetched, state.store)
-    prefetch = PrefetchLever(dispatch, side_calls, state.limiter, prefetched, moderation, retrieval)
+    prefetch = PrefetchLever(dispatch, side_calls, spending, prefetched, moderation, retrieval)
     pairs = PairMaker(settings.data_dir, side_calls, services, retrieval, upstream.plan_side_call)
-    owners = Owners(state.store, settings.max_event_size)
+    owners = Owners(state.store, state.spend, settings.max_event_size)
+    billing = BatchBilling(owners, spending, state.store.add_record)
     bodies = BodyBudget(settings.max_bodies_size)
     return Pipeline(
         settings=settings,
@@ -220,7 +225,7 @@ def _build_pipeline(
         observers=Observers(),
         silence_ticker=Ticker(settings.hold_headers),
         bodies=bodies,
-        limiter=state.limiter,
+        limiter=spending,
         planner=planner,
         trials=Enrolment(ledger, pairs),
         cache=ResponseCache(settings.cache_size, state.shared_cache),
@@ -234,7 +239,7 @@ def _build_pipeline(
         recogniser=Recogniser(policy, services, offline=settings.offline),
         owners=owners,
         stored_responses=StoredResponses(state.store, owners),
-        resources=Resources(settings, dispatch, owners, moderation, state.limiter, bodies),
+        resources=Resources(settings, dispatch, owners, moderation, spending, billing, bodies),
     )
 
 

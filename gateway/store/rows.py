@@ -40,6 +40,13 @@ class SpendRow(msgspec.Struct):
     version: int = 1
 
 
+class Hold(msgspec.Struct, frozen=True):
+    """An estimate that counts in those rows until the real cost is known."""
+
+    day: int
+    dollars: float
+
+
 class RowStore(Protocol):
     async def changed_since(self, revision: int) -> list[Row]: ...
 

@@ -120,20 +120,6 @@ def test_speech_counts_against_the_teams_tokens(passing, models):
     assert [reply.status_code for reply in replies] == [200, 429]
 
 
-def test_a_batchs_tokens_count_once_when_it_has_ended(passing, storage):
-    gateway = passing(a={"limits": {"tokens_per_minute": 1000}})
-    a = gateway.openai()
-    ended = {"status": "completed", "usage": {"input_tokens": 500, "output_tokens": 400}}
-    first, second = (batch(a, lines({})).id for _ in range(2))
-    storage.collections["/batches"][first] |= ended
-    reads = [gateway.get(f"/v1/batches/{first}") for _ in range(2)]
-    assert [gateway.record(read).get("output_tokens") for read in reads] == [400, None]
-    assert gateway.chat().status_code == 200
-    storage.collections["/batches"][second] |= ended
-    a.batches.list()
-    assert gateway.chat().status_code == 429
-
-
 def test_what_a_batch_made_is_its_teams_and_no_other_batch_may_name_it(passing, storage):
     gateway = passing()
     a, b = gateway.openai(), gateway.openai("key-b")
