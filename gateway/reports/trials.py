@@ -73,8 +73,8 @@ def state(trial: TrialSummary) -> ChangeState:
 
 
 def since(trial: TrialSummary) -> float | None:
-    """When it came into its state. The moment at which a trial became blocked is not kept."""
-    return None if trial.blocked_by else trial.decided_at or trial.started_at
+    """When it came into its state."""
+    return trial.blocked_at if trial.blocked_by else trial.decided_at or trial.started_at
 
 
 def next_step(trial: TrialSummary) -> str:

@@ -155,6 +155,7 @@ class TrialRun(Struct):
     skipped_lately: dict[str, int] = {}  # since that pair
     judge_failures: int = 0  # since that pair
     blocked_by: Blocker | None = None
+    blocked_at: float | None = None  # when its present block began
     blocks_told_at: list[float] = []
     tokens: int = 0  # that its second answers and its judge have used
 
@@ -305,6 +306,8 @@ class TrialRun(Struct):
 
     def _update_block(self, now: float) -> None:
         was_blocked, self.blocked_by = self.blocked_by, self._blocker()
+        if not (was_blocked and self.blocked_by):
+            self.blocked_at = now if self.blocked_by else None
         if self.blocked_by:  # it stays blocked until a pair is evidence, whatever else changes
             self.unpaired = max(self.unpaired, MAX_UNPAIRED)
         told_at = [at for at in self.blocks_told_at if at > now - 3600]

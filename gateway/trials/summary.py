@@ -70,6 +70,7 @@ class TrialSummary(Struct):
     cause: str | None
     share: float  # the one in force
     blocked_by: Blocker | None
+    blocked_at: float | None
     max_loss: float
     started_at: float
     decided_at: float | None
@@ -127,6 +128,7 @@ def summary_of(run: TrialRun) -> TrialSummary:
         cause=run.cause,
         share=run.share,
         blocked_by=run.blocked_by,
+        blocked_at=run.blocked_at,
         max_loss=terms.max_loss,
         started_at=run.started_at,
         decided_at=run.decided_at and round(run.decided_at, 3),

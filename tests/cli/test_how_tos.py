@@ -1,18 +1,17 @@
 """The commands of the manual's how-to pages run as they are written."""
 
 import io
-import re
 import shlex
 from pathlib import Path
 
 import pytest
 
 from gateway.policy.reference import reference
+from tests.support.manual import DOCS, shell_blocks
 from tests.support.records import record, stored
 
 pytest_plugins = ["tests.support.command"]
 
-DOCS = Path(__file__).parents[2] / "docs"
 POLICY = """\
 version: 1
 backends: {main: {url: "http://127.0.0.1:9"}}
@@ -33,8 +32,7 @@ def test_each_command_succeeds(gateway_command, store, monkeypatch, page):
         Path("policy.yaml").write_text(POLICY)
     slow = {"team": "support", "rule": "default", "output_tokens": 900}
     stored(store, [record({"prefill": 100, "decode": 5000}, **slow) for _ in range(40)])
-    blocks = re.findall(r"```sh\n(.*?)```", (DOCS / f"{page}.md").read_text(), re.DOTALL)
-    commands = "".join(blocks).splitlines()
+    commands = "".join(shell_blocks(page)).splitlines()
     assert len(commands) > 1
     for command in commands:
         monkeypatch.setattr("sys.stdin", io.StringIO("y\n"))

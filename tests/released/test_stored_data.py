@@ -3,7 +3,10 @@
 import csv
 import io
 import json
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +14,7 @@ import pytest
 from tests.released import dumps, traffic
 from tests.released.releases import as_released, each_release, fields_of, read_json
 from tests.support.gateway import eventually, levers
+from tests.support.manual import shell_blocks
 from tests.support.policies import assistant, user
 from tests.support.process import environment_of
 
@@ -165,3 +169,25 @@ def test_an_interrupted_eval_goes_on_from_its_journal(release, backend):
     assert len(backend.model_calls) == len(old["results"][0]["runs"])  # for the third case alone
     del old["unanswered"]  # its keys are line numbers
     assert fields_of(old) - fields_of(new) == set()
+
+
+def test_the_manuals_steps_upgrade_and_roll_back(restored, store, serve):
+    def run(commands):
+        path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+        subprocess.run(["sh", "-ec", commands], env=os.environ | {"PATH": path}, check=True)
+
+    def files():
+        paths = [Path("policy.yaml"), *store["data_dir"].rglob("*")]
+        return {path: path.read_bytes() for path in paths if path.is_file()}
+
+    check, back_up, restore = shell_blocks("operations", "Upgrade and roll back")
+    as_left = files()
+    run(check)
+    run(back_up)
+    gateway = serve(settings={"policy": Path("policy.yaml")})
+    assert gateway.get("/readyz").json()["status"] == "ready"
+    assert gateway.record(gateway.chat())["status"] == 200
+    gateway.stop()
+    assert files() != as_left
+    run(restore)
+    assert files() == as_left

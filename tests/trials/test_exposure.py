@@ -150,7 +150,11 @@ def test_requests_that_cannot_be_repeated_block_it(serve, world):
     gateway = serve(world.rule("share: 100%"))
     for _ in range(35):
         world.ask(gateway, store=True)
-    assert "cannot be sent twice" in trial_of(gateway)["blocked_by"]["cause"]
+    trial = trial_of(gateway)
+    assert "cannot be sent twice" in trial["blocked_by"]["cause"]
+    assert trial["blocked_at"] > trial["started_at"]
+    world.ask(gateway, store=True)
+    assert trial_of(gateway)["blocked_at"] == trial["blocked_at"]
 
 
 def test_the_limit_holds_while_the_store_is_away(serve, world, cleanup, tmp_path):
