@@ -270,10 +270,12 @@ def _run(search: Search, store: _Store, settings: Settings) -> int:
 def _step_until_done(search: Search, store: _Store, settings: Settings) -> None:
     """An invalid policy or an unreachable store is waited for, since either may soon be mended."""
     trouble, failed_writes, shown_at = None, 0, time.monotonic()
+    file = None
     while True:
         try:
             with as_command_errors():
-                if search.step(policy_file(settings)):
+                file = file if file and file.is_current() else policy_file(settings)
+                if search.step(file):
                     return
             trouble, failed_writes = None, 0
         except (PolicyError, StoreError) as error:

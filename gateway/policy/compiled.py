@@ -275,6 +275,11 @@ class Policy:
         return LRU(65536)
 
     @cached_property
+    def _backends_by_patterns(self) -> dict[tuple[str, ...], set[str]]:
+        """By a rule's `match.model`: the backends of the listed models that it matches."""
+        return {}
+
+    @cached_property
     def team_names(self) -> tuple[str, ...]:
         """The teams' names. With no teams, every caller belongs to the default one."""
         return self.teams or (DEFAULT_TEAM,)
@@ -457,11 +462,13 @@ class Policy:
                 rules.append(rule)
                 if not (rule.conditions or rule.only_observes):
                     break
+        if not self._may_be_any_model(model):
+            return tuple(rules)
         is_named = len(spellings) > 1 or any(
             not any(map(is_glob, rule.match.model)) and self._may_be_served_by(rule, model.backend)
             for rule in rules
         )
-        if not is_named and self._may_be_any_model(model):
+        if not is_named:
             for other in enforced_rules(tuple(ours), team):
                 is_for_some = not (other.conditions or "*" in other.match.model)
                 if is_for_some and self._may_be_served_by(other, model.backend):
@@ -485,5 +492,7 @@ class Policy:
         return model.name not in self.models and (not model.name or model.profile.serves_any_name)
 
     def _may_be_served_by(self, rule: Rule, backend: Backend) -> bool:
-        listed = [model for model in self.models.values() if rule.is_for(model)]
-        return not listed or any(model.backend is backend for model in listed)
+        known, patterns = self._backends_by_patterns, rule.match.model
+        if patterns not in known:
+            known[patterns] = {m.backend.name for m in self.models.values() if rule.is_for(m)}
+        return not known[patterns] or backend.name in known[patterns]

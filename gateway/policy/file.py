@@ -61,6 +61,9 @@ class PolicyFile:
         self.text = PolicyText(content.decode(self._encoding, "surrogateescape"))
         self._compiled = (self.text, self.policy) if self._is_compiled else None
 
+    def is_current(self) -> bool:
+        return read_policy_file(self.path, self._settings.max_policy_size) == self._content
+
     def compile(self, edited: PolicyText) -> Policy:
         if self._compiled is None or self._compiled[0] is not edited:
             policy = parse_policy(self._encoded(edited), self.path, self._settings)

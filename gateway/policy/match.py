@@ -5,7 +5,7 @@ import re
 import unicodedata
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Annotated, Any, Literal, Protocol, get_args
 
 from pydantic import AfterValidator, Field, WithJsonSchema, model_validator
@@ -29,6 +29,7 @@ def matches_any(name: str, patterns: tuple[str, ...]) -> bool:
     return any(name == p or (is_glob(p) and fnmatchcase(name, p)) for p in patterns)
 
 
+@lru_cache(maxsize=4096)
 def canonical_name(model: str) -> str:
     """The same for every spelling under which a backend serves one model."""
     return _NAME_SUFFIX.sub("", _NAME_PREFIX.sub("", model.strip().casefold()))

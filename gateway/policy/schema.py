@@ -37,6 +37,7 @@ from gateway.policy.values import (
     Section,
     Share,
     Version,
+    describe_keys,
 )
 from gateway.units import parse_time_zone
 
@@ -262,12 +263,15 @@ class RuleSpec(Levers):
     """The requests that the rule is for. Left out, it is for all."""
 
 
+def _describe_policy(schema: dict[str, Any], section: type[Section]) -> None:
+    describe_keys(schema, section)
+    schema["patternProperties"] = {"^(x-|_|\\.)": {}}
+
+
 class PolicySpec(Section):
     """A Latency Gateway policy."""
 
-    model_config = ConfigDict(
-        title="Latency Gateway policy", json_schema_extra={"patternProperties": {"^(x-|_|\\.)": {}}}
-    )
+    model_config = ConfigDict(title="Latency Gateway policy", json_schema_extra=_describe_policy)
 
     version: Version
     """The version of the policy's format, which is 1."""

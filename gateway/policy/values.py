@@ -1,7 +1,11 @@
 """The kinds of value that a policy holds, each read as leniently as it can be without guessing."""
 
+import ast
+import inspect
+import itertools
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -40,10 +44,26 @@ class UnknownKey:
     known: tuple[str, ...]
 
 
+def describe_keys(schema: dict[str, Any], section: type[BaseModel]) -> None:
+    """Describe each key by its docstring. Pydantic would read them all at every start."""
+    for base in reversed([base for base in section.__mro__ if issubclass(base, Section)]):
+        for name, text in _docstrings_of(base):
+            key = section.model_fields[name].alias or name
+            schema["properties"][key]["description"] = text
+
+
+def _docstrings_of(section: type) -> Iterator[tuple[str, str]]:
+    (definition,) = ast.parse(inspect.getsource(section)).body
+    for pair in itertools.pairwise(ast.iter_child_nodes(definition)):
+        match pair:
+            case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                yield name, inspect.cleandoc(text)
+
+
 class Section(BaseModel):
     """A mapping with fixed keys, which may be written in any letter case."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, json_schema_extra=describe_keys)
 
     @model_validator(mode="before")
     @classmethod

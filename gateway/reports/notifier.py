@@ -15,12 +15,11 @@ import logging
 import math
 import secrets
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
 from functools import partial
 from operator import attrgetter
-from typing import Annotated, NamedTuple, TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 from cronsim import CronSim
@@ -30,16 +29,13 @@ from gateway.notices.outbox import Outbox
 from gateway.notices.webhooks import WebhookEvent
 from gateway.policy.live import LivePolicy
 from gateway.policy.schema import ScheduledReport, TeamSpec
-from gateway.records.rollup import Rollup
-from gateway.reports.concerns import LEAST_MET_SHARE
+from gateway.reports.alerts import AlertCheck, AlertTargets, check_targets
 from gateway.reports.content import digest
-from gateway.reports.figures import figures
-from gateway.reports.formatting import dollars, duration, percent
-from gateway.reports.reading import FULL, HistoryReader, Period
-from gateway.reports.schema import Figures
+from gateway.reports.formatting import dollars
+from gateway.reports.reading import Period
 from gateway.reports.summary import build_report
 from gateway.runtime.background import reporting_errors
-from gateway.store.base import History, StoreError
+from gateway.store.base import StoreError
 from gateway.store.buffered import BufferedStore
 from gateway.store.rows import Row, RowStore
 from gateway.units import parse_time_zone
@@ -82,22 +78,6 @@ class _TeamNotices(msgspec.Struct):
     spend_warned: str = ""  # the latest warning, with its limit and period
     written_on: int = 0  # the day; the store deletes a row that is not written for months
     created_at: _Time = 0  # a later value than the known one means that the row was lost
-
-
-class _AlertTargets(NamedTuple):
-    """A team's `alerts`, as plain values that another process reads without the policy's code."""
-
-    ttft: float | None
-    error_rate: float | None
-    window: float
-    min_requests: int
-
-
-class _AlertCheck(NamedTuple):
-    is_broken: bool
-    value: float
-    limit: float
-    text: str
 
 
 class Notifier:
@@ -159,7 +139,7 @@ class Notifier:
         return False
 
     async def _check_alerts(self, teams: dict[str, TeamSpec]) -> None:
-        wanted = {name: _AlertTargets(**dict(t.alerts)) for name, t in teams.items() if t.alerts}
+        wanted = {name: AlertTargets(**dict(t.alerts)) for name, t in teams.items() if t.alerts}
         if not wanted:
             return
         every_s = min(MAX_CHECK_INTERVAL_S, *(t.window / 5 for t in wanted.values()))
@@ -169,7 +149,7 @@ class Notifier:
             if previous != self._checked_interval and await self._rows.claim(
                 f"{teams_digest} {self._checked_interval}", 60
             ):
-                found = await self._store.read(partial(_check_targets, self._store.history, wanted))
+                found = await self._store.read(partial(check_targets, self._store.history, wanted))
                 for name, checks in found.items():
                     for event in await self._change(name, partial(_queue_alerts, name, checks)):
                         log.warning("%r", event.text)
@@ -322,54 +302,8 @@ def due_period(report: ScheduledReport, sent_at: float, now: float) -> tuple[flo
     return due.timestamp(), Period(since, until, 2 * since - until, now, report.time_zone)
 
 
-# Alerts
-
-
-def _check_targets(
-    history: History, teams: Mapping[str, _AlertTargets]
-) -> dict[str, dict[str, _AlertCheck]]:
-    """Check recent requests, by team and alert. An alert with too few requests is left out."""
-    now, found = time.time(), {}
-    with history.snapshot() as snapshot:
-        for window_s in {targets.window for targets in teams.values()}:
-            period = HistoryReader(snapshot, None, now - window_s, now).period(
-                now - window_s, math.inf, FULL
-            )
-            by_team: defaultdict[str, Rollup] = defaultdict(Rollup)
-            for group, rollup in period.groups.items():
-                by_team[group.team].merge(rollup)
-            for team, targets in teams.items():
-                if targets.window == window_s:
-                    found[team] = _checks(by_team[team], targets)
-    return found
-
-
-def _checks(rollup: Rollup, targets: _AlertTargets) -> dict[str, _AlertCheck]:
-    seen, found = figures(rollup), {}
-    if targets.error_rate is not None and seen.requests >= targets.min_requests:
-        share, most = seen.errors / seen.requests, targets.error_rate
-        text = f"{percent(share)} of {seen.requests:,} requests failed, and {percent(most)} may."
-        found["error_rate"] = _AlertCheck(share > most, round(share, 4), most, text)
-    if rollup.sample_size("ttft") >= targets.min_requests and (ttft := _ttft(seen, targets)):
-        found["ttft"] = ttft
-    return found
-
-
-def _ttft(seen: Figures, targets: _AlertTargets) -> _AlertCheck | None:
-    if targets.ttft and (p95 := seen.ttft_ms.p95) is not None:
-        most = targets.ttft * 1000
-        text = f"p95 TTFT is {duration(p95)}, and the budget is {duration(most)}."
-        return _AlertCheck(p95 > most, p95, most, text)
-    if (met := seen.budget.met_share) is not None:
-        text = (
-            f"{percent(met)} of requests met their budget, and {percent(LEAST_MET_SHARE)} should."
-        )
-        return _AlertCheck(met < LEAST_MET_SHARE, met, LEAST_MET_SHARE, text)
-    return None
-
-
 def _queue_alerts(
-    name: str, checks: dict[str, _AlertCheck], team: _TeamNotices
+    name: str, checks: dict[str, AlertCheck], team: _TeamNotices
 ) -> list[WebhookEvent]:
     """Queue an event for each alert that has started or stopped firing, and return them."""
     events = []

@@ -2,7 +2,8 @@
 
 A thread would not do: while it computes, the event loop waits for the interpreter after each read
 or write, and every live stream stutters. The child imports this module and whatever its work
-needs, so keep pydantic and FastAPI out of both: importing them takes longer than most of the work.
+needs, which can take longer than the work. So keep FastAPI and the request path out of both, and
+pydantic out of what runs unasked: rollups and alerts.
 """
 
 import asyncio

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import subprocess
+import sys
 import time
 from datetime import datetime
 
@@ -190,3 +192,10 @@ def test_prometheus_is_told_each_teams_own_budget(serve):
         'gateway_team_ttft_budget_seconds{team="b"} 3.0',
         'gateway_team_error_budget_ratio{team="b"} 0.05',
     ]
+
+
+def test_checking_alerts_loads_neither_the_policy_nor_the_request_path():
+    """A new process does it every few seconds, and those imports would quadruple its cost."""
+    script = "import sys, gateway.reports.alerts; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert {"pydantic", "gateway.upstream"} & {*loaded} == set()

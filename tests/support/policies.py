@@ -37,9 +37,12 @@ def policy_text(url="http://127.0.0.1:9", levers="", *, kind="generic", big="", 
     return yaml.dump(policy, Dumper=yaml.CSafeDumper, sort_keys=False)
 
 
+_SETTINGS = Settings.model_construct()  # the defaults
+
+
 def parse(text, **environ):
     content = text if isinstance(text, bytes) else text.encode()
-    return parse_policy(content, Path("policy.yaml"), Settings(), environ)
+    return parse_policy(content, Path("policy.yaml"), _SETTINGS, environ)
 
 
 class Planning:
