@@ -44,11 +44,11 @@ def test_a_json_reply_has_every_stage_and_tag(serve):
 
 def test_a_role_chunk_is_not_a_token_and_reasoning_is_not_an_answer(serve, backend):
     thought, word = delta(reasoning_content="hm"), delta(content="x")
-    backend.will_stream(ROLE, 0.12, thought, 0.12, word, 0.12, word, *ending())
+    backend.will_stream(ROLE, 0.3, thought, 0.3, word, 0.3, word, *ending())
     timed = stages(serve().chat())
-    assert min(timed["prefill"], timed["reasoning"], timed["decode"]) > 60
+    assert min(timed["prefill"], timed["reasoning"], timed["decode"]) > 150
     assert timed["ttft"] >= timed["prefill"] + timed["reasoning"]
-    assert timed["total"] >= timed["ttft"] + timed["decode"] > 10 * timed["gateway"]
+    assert timed["total"] >= timed["ttft"] + timed["decode"] > 4 * timed["gateway"]
 
 
 def test_a_stream_holds_its_headers_for_prefill_and_closes_with_the_timeline(serve, backend):

@@ -210,6 +210,18 @@ def test_a_reported_limit_is_tested_only_after_a_long_queue():
 
 
 @on_a_loop
+def test_the_wait_in_order_of_arrival_counts_what_came_before_the_speed_was_known():
+    server = Server()
+    server.answer(server.enter("Short"))
+    first, *others = (server.enter(document(name, 1000)) for name in "xyz")
+    early = server.enter("Short too", "b")
+    assert early.unscheduled_wait_s is None  # since nothing says how long the documents will take
+    server.answer(first)
+    backlog_s = sum(ticket.work.prompt.size // 4 * PREFILL_S for ticket in others)
+    assert server.enter("Short again", "b").unscheduled_wait_s == pytest.approx(backlog_s, rel=0.2)
+
+
+@on_a_loop
 def test_a_refused_prompt_costs_neither_its_team_nor_the_server_any_time():
     server = Server()
     server.answer(server.enter(document("w", 400)))

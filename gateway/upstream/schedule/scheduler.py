@@ -86,6 +86,7 @@ class Scheduler(SlotQueue):
         self._shares = WorkShares()
         self._traffic = Traffic()
         self._prefill_until = self._unscheduled_until = 0.0
+        self._is_backlog_known = True  # whether that last time counts every request that is here
         self._ended_at = self._first_token_at = self._granted_at = -math.inf
         self._clients_at = -math.inf
         self._full_since = math.inf
@@ -215,15 +216,34 @@ class Scheduler(SlotQueue):
         if not (self._interactive.count(ticket.team) or self._batch.count(ticket.team)):
             self._shares.join(ticket.team)
         if not (self.is_on and self.engine.speed.can_predict(ticket.tokens)):
-            return
-        # The same requests, served in order of arrival, give the wait that scheduling replaces.
-        began, slots = now, self.limit()
-        if self.waiting or self.calls_running() or self.others.waiting:
-            began = max(now, self._unscheduled_until, self.others.unscheduled_until)
-        prefill_s = ticket.prefill_s / (1 if self.engine.prefills_in_turn else slots)
-        ticket.unscheduled_s = prefill_s + ticket.decode_s / slots
-        ticket.unscheduled_wait_s = began - now
-        self._unscheduled_until = began + ticket.unscheduled_s
+            self._is_backlog_known = False
+        elif self._is_backlog_known or self._recount_backlog(now):
+            # The same requests, served in order of arrival, give the wait that scheduling replaces.
+            began = now
+            if self.waiting or self.calls_running() or self.others.waiting:
+                began = max(now, self._unscheduled_until, self.others.unscheduled_until)
+            ticket.unscheduled_s = self._work_s(ticket)
+            ticket.unscheduled_wait_s = began - now
+            self._unscheduled_until = began + ticket.unscheduled_s
+
+    def _recount_backlog(self, now: float) -> bool:
+        """Count the requests that came before the server's speed was known, if it is by now."""
+        running = (ticket for ticket in self._running() if ticket.priority != Priority.SIDE)
+        present = [*running, *self.waiting_clients()]
+        if not all(self.engine.speed.can_predict(ticket.tokens) for ticket in present):
+            return False
+        for ticket in present:
+            done_s = now - ticket.granted_at if ticket.is_granted else 0.0
+            ticket.unscheduled_s = max(0.0, self._work_s(ticket) - done_s)
+        self._unscheduled_until = now + sum(ticket.unscheduled_s for ticket in present)
+        self._is_backlog_known = True
+        return True
+
+    def _work_s(self, ticket: ScheduledTicket) -> float:
+        """For how long a request would hold up those that came after it."""
+        speed, slots = self.engine.speed, self.limit()
+        prefill_s = speed.prefill_s(ticket.tokens) / (1 if self.engine.prefills_in_turn else slots)
+        return prefill_s + speed.decode_s(ticket.work.kind, ticket.work.output_limit) / slots
 
     def _recount_prefill(self, without: ScheduledTicket) -> None:
         now = self.clock()
