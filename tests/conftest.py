@@ -14,9 +14,10 @@ from tests.support.redis import start_redis
 
 pytest_plugins = ["tests.support.engine"]
 
-# The clients need an environment of their own: see scripts/test-clients. Real models take every
-# core, which upsets tests of timing, so they run only when they are named, as CI does.
-collect_ignore = ["clients", "real_servers"]
+# The clients need an environment of their own: see scripts/test-clients. Real models, a browser
+# and live traffic take every core, which upsets tests of timing. So those run only when they are
+# named, as CI does.
+collect_ignore = ["clients", "journeys", "real_servers"]
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")

@@ -12,8 +12,8 @@ import pytest
 from playwright.sync_api import expect
 
 from gateway.policy.loader import load_policy
-from tests.reports.test_dashboard import open_page  # noqa: F401
-from tests.reports.test_present import open_dashboard, shows  # noqa: F401
+from tests.journeys.test_dashboard import open_page  # noqa: F401
+from tests.journeys.test_present import open_dashboard, shows  # noqa: F401
 from tests.support import events
 from tests.support.backend import Reply
 from tests.support.gateway import eventually, levers

@@ -13,7 +13,7 @@ import pytest
 from playwright.sync_api import expect
 
 from gateway.server import present
-from tests.reports.test_dashboard import open_page, pytestmark, sign_in  # noqa: F401
+from tests.journeys.test_dashboard import open_page, pytestmark, sign_in  # noqa: F401
 from tests.support import events
 from tests.support.backend import Reply
 from tests.support.gateway import eventually
