@@ -40,6 +40,12 @@ def pytest_collection_finish():
     gc.enable()
 
 
+def pytest_runtest_logfinish():
+    """What earlier tests leave behind would grow to a stall of half a second in a later one."""
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_generate_tests(metafunc):
     if "store" in metafunc.fixturenames and metafunc.definition.get_closest_marker("both_stores"):
         metafunc.parametrize("store", ["sqlite", "redis"], indirect=True)

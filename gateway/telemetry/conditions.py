@@ -5,6 +5,7 @@ import itertools
 import logging
 import math
 import re
+import time
 from collections.abc import Iterator
 from typing import Final
 
@@ -144,6 +145,7 @@ class WhatIfSampler(Observer):
         if not is_due or record.outcome != "ok" or is_large:
             return
         if isinstance(request, Conversation):
+            cpu_before = time.thread_time()  # on a busy machine, the clock would count others' work
             try:
                 self._try_levers(exchange, request, asked)
                 sent = attempt.plan.request
@@ -153,9 +155,10 @@ class WhatIfSampler(Observer):
             except Exception:  # the request never asked for these levers, so it must not suffer
                 log.debug("Request %s could not be planned for what-if.", record.id, exc_info=True)
             share = _CPU_SHARE / max(1, len(self._due_at))
-            self._due_at[exchange.team] = _paid_off_at(due, started, share, _BURST_S)
+            used_s = time.thread_time() - cpu_before
+            self._due_at[exchange.team] = _paid_off_at(due, started, used_s, share, _BURST_S)
             self._due_at_for_all = _paid_off_at(
-                self._due_at_for_all, started, _CPU_SHARE, 10 * _BURST_S
+                self._due_at_for_all, started, used_s, _CPU_SHARE, 10 * _BURST_S
             )
 
     def _try_levers(self, exchange: Exchange, request: Conversation, asked: Model) -> None:
@@ -227,9 +230,9 @@ def _starts(team: str, text: str) -> dict[int, int]:
     return starts
 
 
-def _paid_off_at(due: float, started: float, share: float, burst_s: float) -> float:
+def _paid_off_at(due: float, started: float, used_s: float, share: float, burst_s: float) -> float:
     """When work that began at `started` has been paid for, at this share of the CPU."""
-    return max(due, started - burst_s / share) + (now() - started) / share
+    return max(due, started - burst_s / share) + used_s / share
 
 
 def _checkpoints(length: int) -> Iterator[int]:
