@@ -1,5 +1,6 @@
 """Redis down, frozen, full or failing over, and a disk that takes nothing: traffic goes on."""
 
+import asyncio
 import logging
 import resource
 import threading
@@ -11,6 +12,7 @@ import pytest
 from gateway.jobs import runner
 from gateway.store.base import StoreError
 from gateway.store.redis.address import RedisAddress
+from gateway.store.redis.connection import RedisConnection
 from tests.support import events
 from tests.support.gateway import eventually, free_port, levers
 from tests.support.policies import policy_text
@@ -317,3 +319,24 @@ def test_a_disk_that_takes_no_byte_fails_no_request(backend, tmp_path, workers):
         answers += [gateway.post("/v1/responses"), gateway.get("/metrics", "key-admin")]
         assert [answer.status_code for answer in answers] == [200] * 5
         eventually(lambda: gateway.get("/readyz").json()["store_error"])
+
+
+def test_a_call_that_is_cancelled_at_any_moment_ends_as_cancelled(redis_server):
+    """Or a background loop would go on after it, and hold up the shutdown."""
+
+    async def cancelled_after(turns):
+        call = asyncio.create_task(connection.run(("PING",)))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        was_running = call.cancel()
+        await asyncio.wait([call])
+        return call.cancelled() == was_running
+
+    async def play():
+        await connection.open()
+        missed = [turns for turns in range(20) if not await cancelled_after(turns)]
+        await connection.aclose()
+        return missed
+
+    connection = RedisConnection(RedisAddress.parse(redis_server.url, "cancelled"), 5)
+    assert asyncio.run(play()) == []

@@ -6,7 +6,7 @@ import logging
 import math
 from collections import deque
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Any, cast
 
 import redis.asyncio
 from redis import exceptions
@@ -130,7 +130,8 @@ class RedisConnection:
         """Each command's result, or its StoreError."""
         if self.outage:
             return [StoreError(self.outage) for _ in commands]
-        client = self._client
+        client, task = self._client, cast("asyncio.Task[Any]", asyncio.current_task())
+        cancellations = task.cancelling()
         try:
             async with _redis_timeout(timeout_s):
                 pipeline = client.pipeline(transaction=False)
@@ -139,6 +140,8 @@ class RedisConnection:
                 results = await pipeline.execute(raise_on_error=False)
         except Exception as error:  # whatever the client raises, no request may fail with it
             results = [error] * len(commands)
+        if task.cancelling() > cancellations:  # Python 3.11's `wait_for`, in the client, loses some
+            raise asyncio.CancelledError
         return [self._failure(r, client) if isinstance(r, Exception) else r for r in results]
 
     def _failure(self, error: Exception, client: Any) -> StoreError:
