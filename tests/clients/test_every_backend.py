@@ -15,6 +15,7 @@ from tests.support.gateway import Caller
 pytest_plugins = ["tests.support.command"]
 
 STEPS = [[f"city{step}"] + [f"town{step}"] * (step % 5 == 2) for step in range(20)]
+PREFILL_LIMIT = 16  # the least that the Responses API takes
 # What open servers and Gemini take beyond OpenAI's types.
 EXTRAS = ("extra_content", "reasoning_content", "chat_template_kwargs")
 
@@ -61,7 +62,10 @@ def assert_finished(provider, kind):
     # A template's refusal is how the gateway learns of it, and the client never sees that.
     learnt = [fault for fault in provider.faults if "at the beginning" in fault][:1]
     assert provider.faults == (learnt if one_system_message in kind.limits else [])
-    assert len(provider.prompts) == len(STEPS) + 1
+    # After the last answer, a self-hosted server may be sent the next turn's start to prefill.
+    steps, after = provider.prompts[: len(STEPS) + 1], provider.prompts[len(STEPS) + 1 :]
+    assert len(steps) == len(STEPS) + 1
+    assert [prompt.limit for prompt in after] in ([], [PREFILL_LIMIT])
 
 
 @pytest.mark.parametrize("loop", LOOPS)
