@@ -6,7 +6,7 @@ against the team's limit on spending, which it could otherwise pass by any amoun
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 
 from gateway.core.exchange import Exchange
 from gateway.limits.spend import SpendLimits
@@ -30,23 +30,23 @@ class BatchBilling:
         self._spending = spending
         self._add_record = add_record
 
-    async def hold(
+    @contextlib.asynccontextmanager
+    async def holding(
         self, exchange: Exchange, lines: LinesVerdict, models: list[Model]
-    ) -> BatchTerms:
-        """Hold the estimate for a new batch, or raise a 429 if the team has less than that left."""
+    ) -> AsyncIterator[BatchTerms]:
+        """Hold the estimate for a new batch, or raise a 429 if the team has less than that left.
+
+        The hold outlasts the block, unless that fails to create the batch.
+        """
         guess = Usage(input=lines.input_tokens, output=lines.output_tokens)
         # OpenAI takes one model in a batch. Other servers do not say which of several used what.
         bills = [_bill(exchange, model, guess, lines.count) for model in models]
         dearest = max(bills, key=cost_of_record)
         hold = await self._spending.hold(exchange.team, cost_of_record(dearest))
-        return BatchTerms(dearest.model or "", lines.count, hold)
-
-    @contextlib.contextmanager
-    def released_on_failure(self, team: str, terms: BatchTerms) -> Iterator[None]:
         try:
-            yield
+            yield BatchTerms(dearest.model or "", lines.count, hold)
         except BaseException:
-            self._spending.release(team, terms.hold)
+            self._spending.release(exchange.team, hold)
             raise
 
     async def charge_ended(self, exchange: Exchange, backend: Backend, batches: list[Json]) -> None:

@@ -18,7 +18,7 @@ from gateway.limits.admission import read_request
 from gateway.limits.bodies import BodyBudget
 from gateway.limits.limiter import charge_request
 from gateway.limits.spend import SpendLimits
-from gateway.policy.compiled import Backend, Policy
+from gateway.policy.compiled import Backend, Model, Policy
 from gateway.resources.batch_billing import BatchBilling
 from gateway.resources.batches import BatchLines, BatchResults, check_batch, check_lines
 from gateway.resources.bodies import StreamedBody, is_read_as_json
@@ -31,7 +31,7 @@ from gateway.resources.moderation import (
     moderation_of,
     withhold_flagged,
 )
-from gateway.resources.owner_index import BatchTerms, Owner
+from gateway.resources.owner_index import BatchTerms, LinesVerdict, Owner
 from gateway.resources.ownership import Owners
 from gateway.resources.routes import CONVERSATIONS, ResourceRequest, ResourceRoute
 from gateway.resources.transfer import Transfer
@@ -131,8 +131,7 @@ class Resources:
             await self._list(responder, transfer, route.lists, query)
             return
         if batch:
-            terms = await self._billing.hold(exchange, *batch)
-            await self._create_batch(responder, route, transfer, query, body, terms)
+            await self._create_batch(responder, route, transfer, query, body, *batch)
             return
         if route.runs_model:
             # With no name, the provider chooses. A form may yet name its model after its file.
@@ -258,10 +257,11 @@ class Resources:
         transfer: Transfer,
         query: str,
         body: bytes | Upload | None,
-        terms: BatchTerms,
+        lines: LinesVerdict,
+        models: list[Model],
     ) -> None:
         exchange = responder.exchange
-        with self._billing.released_on_failure(exchange.team, terms):
+        async with self._billing.holding(exchange, lines, models) as terms:
             call = await transfer.open(query, body)
             content, document = await transfer.read(call)
             made = _made(exchange, route, document)
