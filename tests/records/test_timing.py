@@ -48,7 +48,7 @@ def test_a_role_chunk_is_not_a_token_and_reasoning_is_not_an_answer(serve, backe
     timed = stages(serve().chat())
     assert min(timed["prefill"], timed["reasoning"], timed["decode"]) > 150
     assert timed["ttft"] >= timed["prefill"] + timed["reasoning"]
-    assert timed["total"] >= timed["ttft"] + timed["decode"] > 4 * timed["gateway"]
+    assert timed["total"] >= timed["ttft"] + timed["decode"] > 10 * timed["gateway"]
 
 
 def test_a_stream_holds_its_headers_for_prefill_and_closes_with_the_timeline(serve, backend):
